@@ -1,0 +1,17 @@
+"""Compilers, one to a file. Each is imported only when an accelerator asks for it."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from torch_disc.specs import Executable, Program, Target
+
+
+class Compiler(Protocol):
+    """Compiles for one device. Fresh results go through `load` too, like cache hits."""
+
+    target: Target
+
+    def compile(self, program: Program) -> bytes: ...
+
+    def load(self, binary: bytes, program: Program) -> Executable: ...

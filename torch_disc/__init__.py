@@ -1,0 +1,1 @@
+"""A torch.compile backend that lowers to StableHLO."""

@@ -1,0 +1,68 @@
+"""What this process has compiled and run."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+@dataclass
+class Stats(Mapping[str, Any]):
+    """A snapshot of the counters. Read a field as `stats.compiles` or `stats["compiles"]`."""
+
+    compiles: int = 0  # executables built by a compiler
+    compile_seconds: float = 0.0
+    disk_hits: int = 0  # executables loaded from the disk cache
+    memory_hits: int = 0  # executables that were loaded already
+    traces: int = 0  # graphs traced by AOTAutograd
+    trace_hits: int = 0  # graphs whose trace came from the cache
+    lowerings: int = 0  # StableHLO modules built
+    executions: int = 0  # runs of compiled code
+    input_copies: int = 0  # inputs copied because their memory could not be shared
+    failed_regions: int = 0  # regions that run in PyTorch because they did not compile
+    pending_compiles: int = 0  # queued or running in the background
+    fallback_ops: dict[str, int] = field(default_factory=Counter)  # nodes with no lowering
+    library_ops: dict[str, int] = field(default_factory=Counter)  # nodes where ATen's kernel is faster
+    tiers: dict[str, int] = field(default_factory=Counter)  # region calls, by what served them
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (entry.name for entry in fields(self))
+
+    def __len__(self) -> int:
+        return len(fields(self))
+
+
+_totals = Stats()
+_lock = threading.Lock()
+
+
+def count(name: str, amount: float = 1) -> None:
+    with _lock:
+        vars(_totals)[name] += amount
+
+
+def tally(table: str, key: str) -> None:
+    with _lock:
+        vars(_totals)[table][key] += 1
+
+
+def stats() -> Stats:
+    """Return a snapshot of this process's counters."""
+    with _lock:
+        return Stats(**{name: copy.copy(value) for name, value in vars(_totals).items()})
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

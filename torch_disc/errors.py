@@ -1,0 +1,21 @@
+"""The exceptions and the warning that torch-disc raises."""
+
+
+class DiscError(Exception):
+    """Base class of every error of torch-disc's own."""
+
+
+class UnsupportedError(DiscError):
+    """Something cannot run in compiled code, and falling back to PyTorch is not allowed."""
+
+
+class ConfigurationError(DiscError, ValueError):
+    """An option or an environment variable has a bad value."""
+
+
+class CompileError(DiscError):
+    """A compiler rejected a module."""
+
+
+class DiscWarning(UserWarning):
+    """The model still runs, but not in the way that was asked for."""

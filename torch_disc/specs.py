@@ -1,0 +1,86 @@
+"""The frozen types that pass between lowering and the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output of a program: a dense array whose axes lie in memory in `order`."""
+
+    dtype: torch.dtype
+    shape: tuple[int | None, ...]  # None: known only at run time
+    device: torch.device
+    order: tuple[int, ...]  # slowest axis first
+    memory: str = "device"
+
+    @property
+    def stored_shape(self) -> tuple[int | None, ...]:
+        """The row-major shape of the bytes, which is the shape in the module's signature."""
+        return tuple(self.shape[axis] for axis in self.order)
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition that eager PyTorch tests at run time, and what it raises when that fails."""
+
+    exception: str  # the name of a built-in exception type
+    message: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """A verified StableHLO module, and how to call its `main`."""
+
+    stablehlo: str  # text, with source locations
+    digest: str  # of the text without source locations
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # The last len(scalars) inputs are 0-d tensors that hold these symbols' values.
+    scalars: tuple[str, ...] = ()
+    # If there are any, the last output is an int32: 0, or the 1-based number of the first failure.
+    checks: tuple[Check, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything besides the program that decides which machine code a compiler emits."""
+
+    accelerator: str
+    compiler: str
+    version: str
+    hardware: str  # CPU features, or GPU architecture and driver
+    devices: tuple[str, ...]
+    threads: int
+    flags: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A serialized executable, valid for its target alone."""
+
+    binary: bytes
+    target: Target
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a compiler can do on an accelerator. Placement, lowering and the tests all read it."""
+
+    dtypes: frozenset[torch.dtype]
+    unbounded_shapes: bool = False  # one executable takes any size, with no padding
+    memory_kinds: frozenset[str] = frozenset({"device"})
+    missing: frozenset[str] = frozenset()  # features that rules ask for with `needs=`, such as "fft"
+    traits: frozenset[str] = frozenset()  # measured facts that choose between equivalent forms of an op
+
+
+class Executable(Protocol):
+    """A loaded program."""
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Run on inputs that are dense as their specs say. Outputs have their `stored_shape`."""
