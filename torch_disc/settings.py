@@ -41,10 +41,12 @@ def cache_size() -> int:
     return DEFAULT_CACHE_SIZE if text is None else parse_size(text, "TORCH_DISC_CACHE_SIZE")
 
 
-def cache_dir(option: str | os.PathLike[str] | None = None) -> Path | None:
+def cache_dir(
+    option: str | os.PathLike[str] | None = None, source: str = "The option cache_dir"
+) -> Path | None:
     """The cache's folder, or None if nothing names one and the user has no home."""
     if option:
-        return _folder(os.fspath(option), "The option cache_dir")
+        return _folder(os.fspath(option), source)
     if text := _read("TORCH_DISC_CACHE_DIR"):
         return _folder(text, "TORCH_DISC_CACHE_DIR")
     # The XDG specification says to ignore a relative path.

@@ -1,0 +1,152 @@
+"""The disk cache as a running model sees it: no fault of the folder is an error."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from torch_disc import settings
+from torch_disc.errors import DiscWarning
+from torch_disc.runtime.cache import bundles, locks
+from torch_disc.runtime.cache.container import Container, pack
+from torch_disc.runtime.cache.folder import Folder, Name
+from torch_disc.runtime.cache.trust import distrust
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_reported: dict[tuple[Path | None, str], object] = {}
+
+
+def open_store(cache_dir: str | os.PathLike[str] | None = None) -> Store | None:
+    """The cache as the settings describe it now, or None if it is off or cannot be trusted."""
+    mode, cap = settings.cache_mode(), settings.cache_size()
+    if mode is settings.CacheMode.OFF:
+        return None
+    root = settings.cache_dir(cache_dir)
+    if root is None:
+        _report(
+            None,
+            "unusable",
+            "torch-disc has no disk cache, since this user has no home folder. "
+            "Set TORCH_DISC_CACHE_DIR to a folder of your own, or TORCH_DISC_CACHE=off.",
+        )
+        return None
+    store = Store(Folder(root), cap, writable=mode is settings.CacheMode.ON)
+    return store if store.is_trusted() else None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Entries of any kind, by key."""
+
+    folder: Folder
+    cap: int
+    writable: bool
+
+    def is_trusted(self) -> bool:
+        root = self.folder.root
+        try:
+            reason = distrust(root.stat(), self._administrator())
+        except (FileNotFoundError, NotADirectoryError):
+            return True  # the first write creates it
+        except OSError as error:
+            reason = str(error)
+        if reason:
+            _report(
+                root,
+                "unusable",
+                f"torch-disc will not use the cache in {root}: {reason}, and its entries run as code. "
+                "Make it yours alone (chmod 700) or set TORCH_DISC_CACHE_DIR to another folder. "
+                "TORCH_DISC_CACHE=readonly serves a cache that only an administrator can write to.",
+            )
+        return reason is None
+
+    def get(self, name: Name, decode: Callable[[Container], T]) -> T | None:
+        """Decode a verified entry. One that is damaged, or that `decode` rejects, is a miss."""
+        try:
+            data = self.folder.read(name, self._administrator())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except Exception as error:
+            self._report_bad(name, error)
+            return None
+        try:
+            value = decode(name.verify(data))
+        except Exception as error:  # `decode` runs a compiler's loader or an unpickler
+            self._report_bad(name, error)
+            return None
+        if self.writable:
+            try:
+                self.folder.touch(name)
+            except OSError as error:
+                log.debug("Cannot mark %s as used: %s", name, error)
+        bundles.record(self, name)
+        return value
+
+    def put(self, name: Name, entry: Container) -> None:
+        header = {**entry.header, "kind": name.kind, "key": name.key}
+        if self.writable:
+            self.put_packed(name, pack(Container(header, entry.sections)))
+
+    def put_packed(self, name: Name, data: bytes) -> None:
+        root = self.folder.root
+        if len(data) > self.cap:
+            _report(
+                root,
+                "unusable",
+                f"torch-disc did not cache an entry of {len(data)} bytes, which is more than the whole "
+                f"cache may take ({self.cap}). Raise TORCH_DISC_CACHE_SIZE.",
+            )
+            return
+        try:
+            try:
+                self.folder.write(name, data, self.cap)
+            except FileNotFoundError:
+                log.info("%s was removed during a write; making it again.", root)
+                self.folder.write(name, data, self.cap)
+        except OSError as error:
+            _report(
+                root,
+                "unusable",
+                f"torch-disc cannot write to its cache in {root} ({error.strerror or error}), so later runs "
+                "will compile again. Fix the folder, set TORCH_DISC_CACHE_DIR to another, or set "
+                "TORCH_DISC_CACHE=readonly.",
+            )
+        else:
+            bundles.record(self, name)
+
+    def get_packed(self, name: Name) -> bytes | None:
+        return self.get(name, pack)
+
+    def building(self, name: Name) -> contextlib.AbstractContextManager[None]:
+        """Keep other processes from building this entry meanwhile. Look for it again once inside."""
+        return locks.building(self.folder, name) if self.writable else contextlib.nullcontext()
+
+    def _administrator(self) -> int | None:
+        """Asking for `readonly` is trusting the folder's owner."""
+        return None if self.writable else self.folder.root.stat().st_uid
+
+    def _report_bad(self, name: Name, error: Exception) -> None:
+        _report(
+            self.folder.root,
+            "damaged",
+            f"torch-disc ignores the cache entry {self.folder.path(name)} and will rebuild it: {error}. "
+            "`torch-disc cache verify` checks the others.",
+        )
+
+
+def _report(root: Path | None, topic: str, message: str) -> None:
+    """Warn once for each folder and topic, and log the repeats."""
+    token = object()
+    if _reported.setdefault((root, topic), token) is token:
+        warnings.warn(message, DiscWarning, stacklevel=3)
+    else:
+        log.info("%s", message)

@@ -1,0 +1,36 @@
+"""The `torch-disc` command.
+
+Each command is a module with an `add_parser(commands)` that sets `run`, a function from the parsed
+arguments to the exit status. Modules import torch inside `run`, so that the others start at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from torch_disc.cli import cache
+from torch_disc.errors import DiscError
+
+COMMANDS = (cache,)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torch-disc", description="Tools for the disc backend.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_parser(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `| head`; Python would fail again on its last flush
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (DiscError, OSError) as error:
+        print(f"torch-disc: error: {error}", file=sys.stderr)
+        return 2
