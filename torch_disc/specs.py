@@ -31,6 +31,7 @@ class Check:
 
     exception: str  # the name of a built-in exception type
     message: str
+    where: str = ""  # the op and the user's line
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,79 @@
+"""Applies the rules to a graph's nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxlib.mlir import ir
+
+from torch_disc.errors import CompileError
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Builder, Value
+from torch_disc.lowering.graph import Graph, Node, TensorType, Var, leaves, map_leaves
+from torch_disc.lowering.registry import rules
+from torch_disc.lowering.shapes import NeedsStaticSizes, is_static
+
+
+def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
+    """Inline `graph`, and return its outputs as Values and numbers."""
+    values = {var: x for var, x in zip(graph.inputs, arguments, strict=True) if isinstance(var, Var)}
+    for var, tensor in graph.constants.items():
+        values[var] = literal(b, tensor)
+
+    def read(argument: Any) -> Any:
+        return values[argument] if isinstance(argument, Var) else b.specialize(argument)
+
+    outer = b.where
+    for node in graph.nodes:
+        b.where = f"{node.name} at {node.where}"
+        out = map_leaves(lambda var: specialized_type(b, var) if isinstance(var, Var) else None, node.result)
+        try:
+            with _location(node):
+                if node.outputs and all(0 in t.shape for t in leaves(out, TensorType)):
+                    results = map_leaves(lambda t: t and hlo.full(b, t.shape, 0, t.dtype), out)
+                else:
+                    results = rules()[node.op].apply(b, node, read, out)
+                _bind(b, node.result, results, values)
+        except (NeedsStaticSizes, CompileError):
+            raise
+        except Exception as error:
+            raise CompileError(f"Lowering {node.op} ({node.where}) failed: {error!r}") from error
+    b.where = outer
+    return map_leaves(read, graph.outputs)
+
+
+def specialized_type(b: Builder, var: Var) -> TensorType:
+    t = var.tensor
+    if is_static(*t.shape, *t.strides):
+        return t
+    return dataclasses.replace(
+        t, shape=map_leaves(b.specialize, t.shape), strides=map_leaves(b.specialize, t.strides)
+    )
+
+
+def literal(b: Builder, tensor: torch.Tensor) -> Value:
+    """A tensor's present contents as a constant."""
+    data = tensor.detach().cpu().resolve_conj().resolve_neg()
+    return b.constant((data.float() if data.dtype == torch.bfloat16 else data).numpy(), tensor.dtype)
+
+
+def _bind(b: Builder, targets: Any, results: Any, values: dict[Var, Value]) -> None:
+    if isinstance(targets, tuple):
+        for target, result in zip(targets, results, strict=True):
+            _bind(b, target, result, values)
+    elif isinstance(targets, Var):
+        t = specialized_type(b, targets)
+        if results is None and 0 in t.shape:
+            results = hlo.full(b, t.shape, 0, t.dtype)
+        sizes = zip(results.shape, t.shape, strict=False)
+        if results.rank != t.rank or any(got != want for got, want in sizes if is_static(got, want)):
+            raise ValueError(f"the rule gave the shape {list(results.shape)} instead of {list(t.shape)}")
+        values[targets] = hlo.broadcast(results.to(t.dtype), t.shape)
+
+
+def _location(node: Node) -> ir.Location:
+    line = ir.Location.file(node.source.file, node.source.line, 0) if node.source else None
+    return ir.Location.name(node.name, line)

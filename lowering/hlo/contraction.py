@@ -1,0 +1,126 @@
+"""Matrix products and convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from torch_disc.lowering.builder import Builder, Value
+from torch_disc.lowering.hlo.creation import assume_shape, full
+from torch_disc.lowering.hlo.padding import fill_padding, require_static
+from torch_disc.lowering.hlo.reduction import window_count, window_padding
+from torch_disc.lowering.shapes import Dim, without
+
+__all__ = ["convolution", "dot"]
+
+AxisPairs = tuple[Sequence[int], Sequence[int]]
+
+
+def _precision(b: Builder, trait: str) -> ir.Attribute:
+    """DEFAULT lets a GPU round float32 operands to TF32."""
+    level = "DEFAULT" if trait in b.capabilities.traits else "HIGHEST"
+    return ir.ArrayAttr.get([stablehlo.PrecisionAttr.get(level)] * 2)
+
+
+def _untransposed(
+    x: Value, contract: Sequence[int], batch: Sequence[int]
+) -> tuple[Value, list[int], list[int]]:
+    """Read through a transposition that leaves the free axes in order."""
+    if x.origin[:1] == ("transpose",):
+        _, source, permutation = x.origin
+        free = [permutation[axis] for axis in range(x.rank) if axis not in (*contract, *batch)]
+        if free == sorted(free):
+            return source, [permutation[axis] for axis in contract], [permutation[axis] for axis in batch]
+    return x, list(contract), list(batch)
+
+
+def dot(
+    x: Value, y: Value, contract: AxisPairs, batch: AxisPairs = ((), ()), dtype: torch.dtype | None = None
+) -> Value:
+    """Sum products over the `contract` axes. The result has the batch axes, x's others, then y's."""
+    b = x.builder
+    x, x_contract, x_batch = _untransposed(x, contract[0], batch[0])
+    y, y_contract, y_batch = _untransposed(y, contract[1], batch[1])
+    shared = dict(zip(y_contract + y_batch, x_contract + x_batch, strict=True))
+    y = assume_shape(
+        y, [x.shape[shared[axis]] if axis in shared else size for axis, size in enumerate(y.shape)]
+    )
+    shape = (
+        *(x.shape[axis] for axis in x_batch),
+        *without(x.shape, x_contract + x_batch),
+        *without(y.shape, list(shared)),
+    )
+    if 0 in x.shape or 0 in y.shape:
+        return full(b, shape, 0, dtype or x.dtype)
+    numbers = stablehlo.DotDimensionNumbers.get(
+        lhs_batching_dimensions=x_batch,
+        rhs_batching_dimensions=y_batch,
+        lhs_contracting_dimensions=x_contract,
+        rhs_contracting_dimensions=y_contract,
+    )
+    # Both sides, since zero times a NaN in the padding is NaN.
+    operands = [fill_padding(x, x_contract, 0), fill_padding(y, y_contract, 0)]
+    precision = _precision(b, "tf32_matmul")
+    return b.emit(
+        "dot_general",
+        operands,
+        dtype or x.dtype,
+        shape,
+        dot_dimension_numbers=numbers,
+        precision_config=precision,
+    )
+
+
+def convolution(
+    x: Value,
+    kernel: Value,
+    axes: tuple[Sequence[int], Sequence[int], Sequence[int]],
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int] | None = None,
+    spread: Sequence[int] | None = None,
+    feature_groups: int = 1,
+    batch_groups: int = 1,
+) -> Value:
+    """Correlate `x`, its elements `spread` apart, with `kernel`.
+
+    `axes` says where to find (batch, feature, *spatial) in x, (output, input, *spatial) in the
+    kernel, and (batch, feature, *spatial) in the result.
+    """
+    b, (x_axes, kernel_axes, result_axes) = x.builder, axes
+    ones = [1] * (x.rank - 2)
+    dilation, spread = dilation or ones, spread or ones
+    require_static(kernel, kernel_axes[2:])
+    if feature_groups != 1 or batch_groups != 1:
+        require_static(kernel, kernel_axes[:1])
+        require_static(x, [x_axes[1] if feature_groups != 1 else x_axes[0]])
+
+    def result_shape(x_shape: Sequence[Dim], kernel_shape: Sequence[Dim]) -> list[Dim]:
+        lengths, windows = [x_shape[i] for i in x_axes[2:]], [kernel_shape[i] for i in kernel_axes[2:]]
+        sizes = [x_shape[x_axes[0]] // batch_groups, kernel_shape[kernel_axes[0]]]
+        sizes += map(window_count, lengths, windows, strides, padding, dilation, spread)
+        return [sizes[list(result_axes).index(axis)] for axis in range(x.rank)]
+
+    numbers = stablehlo.ConvDimensionNumbers.get(
+        x_axes[0], x_axes[1], list(x_axes[2:]),
+        kernel_axes[1], kernel_axes[0], list(kernel_axes[2:]),
+        result_axes[0], result_axes[1], list(result_axes[2:]),
+    )  # fmt: skip
+    result = b.emit(
+        "convolution",
+        [fill_padding(x, x_axes[1:], 0), fill_padding(kernel, kernel_axes[1:2], 0)],
+        x.dtype,
+        result_shape(b.stored_shape(x.shape), b.stored_shape(kernel.shape)),
+        dimension_numbers=numbers,
+        window_strides=strides,
+        padding=window_padding(padding),
+        lhs_dilation=spread,
+        rhs_dilation=dilation,
+        feature_group_count=feature_groups,
+        batch_group_count=batch_groups,
+        precision_config=_precision(b, "tf32_convolution"),
+    )
+    return assume_shape(result, result_shape(x.shape, kernel.shape))

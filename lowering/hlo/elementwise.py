@@ -1,0 +1,126 @@
+"""Elementwise operations. Operands broadcast, and must have one dtype: nothing is promoted here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from jaxlib.mlir.dialects import stablehlo
+
+from torch_disc.lowering.builder import Operand, Value
+from torch_disc.lowering.hlo.creation import broadcast, scalar
+from torch_disc.lowering.shapes import broadcast_shapes
+
+__all__ = [
+    "abs", "add", "and_", "atan2", "bitcast", "ceil", "complex", "conj", "convert", "cos", "divide",
+    "elementwise", "eq", "exp", "expm1", "floor", "ge", "gt", "imag", "invert", "is_nan", "le", "log", "log1p",
+    "logistic", "lt", "maximum", "minimum", "multiply", "ne", "negate", "or_", "power", "real", "remainder",
+    "round_even", "rsqrt", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sqrt",
+    "subtract", "tanh", "where", "xor",
+]  # fmt: skip
+
+# StableHLO defines arithmetic on booleans, but compilers disagree about it.
+_ON_BOOLEANS = {"add": "or", "multiply": "and", "maximum": "or", "minimum": "and"}
+
+
+def _unify(*operands: Operand) -> list[Value]:
+    first = next(operand for operand in operands if isinstance(operand, Value))
+    values = [x if isinstance(x, Value) else scalar(first.builder, x, first.dtype) for x in operands]
+    if any(value.dtype != first.dtype for value in values):
+        raise TypeError(f"operands differ in dtype: {values}")
+    shape = broadcast_shapes(*(value.shape for value in values))
+    return [broadcast(value, shape) for value in values]
+
+
+def elementwise(
+    name: str, *operands: Operand, dtype: torch.dtype | None = None, **attributes: object
+) -> Value:
+    """Any elementwise operation by name, such as "cbrt" or "chlo.erf"."""
+    values = _unify(*operands)
+    first = values[0]
+    if first.dtype == torch.bool:
+        name = _ON_BOOLEANS.get(name, name)
+    return first.builder.emit(name, values, dtype or first.dtype, first.shape, **attributes)
+
+
+def _unary(name: str) -> Callable[[Value], Value]:
+    return lambda x: elementwise(name, x)
+
+
+def _binary(name: str) -> Callable[[Operand, Operand], Value]:
+    return lambda x, y: elementwise(name, x, y)
+
+
+def _comparison(direction: str) -> Callable[[Operand, Operand], Value]:
+    def compare(x: Operand, y: Operand) -> Value:
+        attribute = stablehlo.ComparisonDirectionAttr.get(direction)
+        return elementwise("compare", x, y, dtype=torch.bool, comparison_direction=attribute)
+
+    return compare
+
+
+add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
+remainder, power, atan2, maximum, minimum = map(
+    _binary, ("remainder", "power", "atan2", "maximum", "minimum")
+)
+and_, or_, xor, shift_left = map(_binary, ("and", "or", "xor", "shift_left"))
+shift_right_arithmetic, shift_right_logical = map(_binary, ("shift_right_arithmetic", "shift_right_logical"))
+negate, invert, sign, floor, ceil = map(_unary, ("negate", "not", "sign", "floor", "ceil"))
+exp, expm1, log, log1p = map(_unary, ("exponential", "exponential_minus_one", "log", "log_plus_one"))
+sqrt, rsqrt, sin, cos, tanh, logistic = map(_unary, ("sqrt", "rsqrt", "sine", "cosine", "tanh", "logistic"))
+round_even = _unary("round_nearest_even")
+eq, ne, lt, le, gt, ge = map(_comparison, ("EQ", "NE", "LT", "LE", "GT", "GE"))
+
+
+def is_nan(x: Value) -> Value:
+    return ne(x, x)
+
+
+def abs(x: Value) -> Value:
+    return elementwise("abs", x, dtype=x.dtype.to_real()) if x.dtype.is_signed else x
+
+
+def real(x: Value) -> Value:
+    return elementwise("real", x, dtype=x.dtype.to_real()) if x.dtype.is_complex else x
+
+
+def imag(x: Value) -> Value:
+    return elementwise("imag", x, dtype=x.dtype.to_real())
+
+
+def complex(re: Operand, im: Operand) -> Value:
+    parts = _unify(re, im)
+    return elementwise("complex", *parts, dtype=parts[0].dtype.to_complex())
+
+
+def conj(x: Value) -> Value:
+    return complex(real(x), -imag(x)) if x.dtype.is_complex else x
+
+
+def where(condition: Value, on_true: Operand, on_false: Operand) -> Value:
+    """At least one of the choices must be a Value."""
+    choices = _unify(on_true, on_false)
+    shape = broadcast_shapes(condition.shape, choices[0].shape)
+    operands = [broadcast(operand, shape) for operand in (condition, *choices)]
+    return condition.builder.emit("select", operands, choices[0].dtype, shape)
+
+
+def convert(x: Value, dtype: torch.dtype) -> Value:
+    if x.dtype == dtype:
+        return x
+    if dtype == torch.bool:
+        return ne(x, 0)
+    if x.dtype.is_complex and not dtype.is_complex:
+        return convert(real(x), dtype)
+    if dtype.is_complex and not x.dtype.is_complex:
+        return complex(convert(x, dtype.to_real()), 0)
+    return x.builder.emit("convert", [x], dtype, x.shape)
+
+
+def bitcast(x: Value, dtype: torch.dtype) -> Value:
+    """Reinterpret the bits. A narrower type adds a last axis, and a wider one consumes it."""
+    if x.dtype == dtype:
+        return x
+    ratio = x.dtype.itemsize // dtype.itemsize
+    shape = x.shape if ratio == 1 else (*x.shape, ratio) if ratio else x.shape[:-1]
+    return x.builder.emit("bitcast_convert", [x], dtype, shape)

@@ -1,0 +1,77 @@
+"""Reads and writes at positions that are computed at run time. Callers check the positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from jaxlib.mlir.dialects import stablehlo
+
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.creation import broadcast, broadcast_in_dim, full, shape_tensor
+from torch_disc.lowering.hlo.padding import fill_padding
+from torch_disc.lowering.shapes import broadcast_shapes, without
+
+__all__ = ["gather", "scatter"]
+
+
+def _coordinates(indices: Sequence[Value]) -> Value:
+    """Broadcast the indices together and stack them on a new last axis."""
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    dtype = torch.int32 if all(index.dtype == torch.int32 for index in indices) else torch.int64
+    columns = [
+        broadcast_in_dim(broadcast(i.to(dtype), shape), (*shape, 1), range(len(shape))) for i in indices
+    ]
+    if len(columns) == 1:
+        return columns[0]
+    return columns[0].builder.emit(
+        "concatenate", columns, dtype, (*shape, len(columns)), dimension=len(shape)
+    )
+
+
+def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:
+    """Index `axes[i]` by `indices[i]`, clamped. The result has the indices' axes, then x's others."""
+    b, coordinates = x.builder, _coordinates(indices)
+    batch = coordinates.shape[:-1]
+    shape = batch + without(x.shape, axes)
+    if 0 in x.shape or 0 in shape:
+        return full(b, shape, 0, x.dtype)
+    numbers = stablehlo.GatherDimensionNumbers.get(
+        offset_dims=list(range(len(batch), len(shape))),
+        collapsed_slice_dims=sorted(axes),
+        operand_batching_dims=[],
+        start_indices_batching_dims=[],
+        start_index_map=list(axes),
+        index_vector_dim=len(batch),
+    )
+    window = [1 if axis in axes else b.stored(size) for axis, size in enumerate(x.shape)]
+    if b.is_unbounded(*window):
+        operands = [x, coordinates, shape_tensor(b, window)]
+        return b.emit("dynamic_gather", operands, x.dtype, shape, dimension_numbers=numbers)
+    return b.emit("gather", [x, coordinates], x.dtype, shape, dimension_numbers=numbers, slice_sizes=window)
+
+
+def scatter(
+    x: Value,
+    indices: Sequence[Value],
+    axes: Sequence[int],
+    updates: Value,
+    combine: Callable[[Value, Value], Value] = lambda old, new: new,
+) -> Value:
+    """Write where `gather` reads; `updates` broadcasts to its result. A bad position is dropped."""
+    b, coordinates = x.builder, _coordinates(indices)
+    batch = coordinates.shape[:-1]
+    updates = broadcast(updates, batch + without(x.shape, axes))
+    if 0 in x.shape or 0 in updates.shape:
+        return x
+    numbers = stablehlo.ScatterDimensionNumbers.get(
+        update_window_dims=list(range(len(batch), updates.rank)),
+        inserted_window_dims=sorted(axes),
+        input_batching_dims=[],
+        scatter_indices_batching_dims=[],
+        scattered_dims_to_operand_dims=list(axes),
+        index_vector_dim=len(batch),
+    )
+    operands = [x, fill_padding(coordinates, range(len(batch)), -1), updates]
+    body = b.body(combine, [(x.dtype, ())] * 2)
+    return b.emit("scatter", operands, x.dtype, x.shape, bodies=[body], scatter_dimension_numbers=numbers)

@@ -1,0 +1,213 @@
+"""Operations that move elements without computing on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from torch_disc.lowering.builder import Builder, Operand, Value
+from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim, full, iota, scalar, shape_tensor
+from torch_disc.lowering.hlo.elementwise import maximum, remainder, where
+from torch_disc.lowering.hlo.indexing import gather
+from torch_disc.lowering.hlo.padding import as_stored, fill_padding
+from torch_disc.lowering.shapes import Dim, Shape, is_static, numel, replaced, without
+
+__all__ = [
+    "concatenate", "moveaxis", "pad", "reshape", "reverse", "slice", "squeeze", "take", "transpose", "unsqueeze",
+    "update_slice",
+]  # fmt: skip
+
+
+def transpose(x: Value, permutation: Sequence[int]) -> Value:
+    if x.origin[:1] == ("transpose",):
+        x, permutation = x.origin[1], [x.origin[2][axis] for axis in permutation]
+    if list(permutation) == list(range(x.rank)):
+        return x
+    shape = [x.shape[axis] for axis in permutation]
+    result = x.builder.emit("transpose", [x], x.dtype, shape, permutation=permutation)
+    return dataclasses.replace(result, origin=("transpose", x, tuple(permutation)))
+
+
+def moveaxis(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return transpose(x, order)
+
+
+def squeeze(x: Value, axes: Sequence[int]) -> Value:
+    return reshape(x, without(x.shape, axes))
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def reshape(x: Value, shape: Sequence[Dim]) -> Value:
+    b, shape = x.builder, tuple(shape)
+    if x.shape != shape and x.origin[:1] == ("reshape",):
+        x = x.origin[1]
+    if x.shape == shape:
+        return x
+    if 0 in shape or 0 in x.shape:
+        return full(b, shape, 0, x.dtype)
+    if b.is_unbounded(*shape):
+        result = b.emit("dynamic_reshape", [x, shape_tensor(b, shape)], x.dtype, shape)
+    elif any(map(b.is_padded, x.shape + shape)):
+        result = _reshape_padded(x, shape)
+    else:
+        result = b.emit("reshape", [x], x.dtype, shape)
+    return dataclasses.replace(result, origin=("reshape", x))
+
+
+def _reshape_padded(x: Value, shape: Shape) -> Value:
+    """Flatten each group of axes that is merged or split, and move its elements if padding lies between them."""
+    b, groups = x.builder, _matching_groups(x.shape, shape)
+    flat = reshape(as_stored(x), [numel(b.stored_shape(old)) for old, _ in groups])
+    for axis, (old, new) in enumerate(groups):
+        if is_static(*old[1:], *new[1:]):
+            flat = assume_shape(flat, replaced(flat.shape, axis, numel(b.stored_shape(new))))
+        else:
+            flat = take(flat, _source_positions(b, old, new), axis)
+    return assume_shape(reshape(flat, b.stored_shape(shape)), shape)
+
+
+def _matching_groups(old: Shape, new: Shape) -> list[tuple[Shape, Shape]]:
+    """Cut both shapes into the shortest runs that hold equally many elements."""
+    old, new = tuple(n for n in old if n != 1), tuple(n for n in new if n != 1)
+    for i, j in itertools.product(range(1, len(old)), range(1, len(new))):
+        if numel(old[:i]) == numel(new[:j]) or numel(old[i:]) == numel(new[j:]):
+            return _matching_groups(old[:i], new[:j]) + _matching_groups(old[i:], new[j:])
+    return [(old, new)]
+
+
+def _source_positions(b: Builder, old: Shape, new: Shape) -> Value:
+    """For each stored element of the flattened `new`, its place among those of the flattened `old`."""
+    stored_old, stored_new = b.stored_shape(old), b.stored_shape(new)
+    dtype = torch.int32 if max(numel(stored_old), numel(stored_new)) < 2**31 else torch.int64
+    rank = full(b, stored_new, 0, dtype)
+    for axis, size in enumerate(new):
+        rank = rank * size + iota(b, stored_new, axis, dtype)
+    position = full(b, stored_new, 0, dtype)
+    for axis in range(len(old) - 1, 0, -1):
+        size = maximum(scalar(b, old[axis], dtype), 1)
+        position = position + remainder(rank, size) * numel(stored_old[axis + 1 :])
+        rank = rank / size
+    return reshape(position + rank * numel(stored_old[1:]), [numel(stored_new)])
+
+
+def take(x: Value, index: Value, axis: int) -> Value:
+    """Replace `axis` by the axes of `index`, whose positions are clamped."""
+    taken = gather(x, [index], [axis])
+    end = index.rank + axis
+    return transpose(taken, [*range(index.rank, end), *range(index.rank), *range(end, taken.rank)])
+
+
+def _on_axis(rank: int, axis: int, value: Dim, default: Dim) -> Shape:
+    return replaced([default] * rank, axis, value)
+
+
+def slice(x: Value, axis: int, start: Dim | Value, size: Dim, step: int = 1) -> Value:
+    """`size` elements from `start`, which must all exist."""
+    b, shape = x.builder, replaced(x.shape, axis, size)
+    if not isinstance(start, Value) and (start, size, step) == (0, x.shape[axis], 1):
+        return x
+    if 0 in shape or x.shape[axis] == 0:
+        return full(b, shape, 0, x.dtype)
+    strides = _on_axis(x.rank, axis, step, 1)
+    span = (b.stored(size) - 1) * step + 1
+    if b.is_unbounded(*x.shape, size):
+        if isinstance(start, Value):
+            return take(x, iota(b, (size,), 0) * step + start.to(torch.int64), axis)
+        bounds = _on_axis(x.rank, axis, start, 0), replaced(x.shape, axis, start + span), strides
+        return b.emit("real_dynamic_slice", [x, *(shape_tensor(b, part) for part in bounds)], x.dtype, shape)
+
+    x = as_stored(x)
+    if not isinstance(start, int):
+        if b.is_padded(size):  # else the window would be clamped to fit
+            x = assume_shape(x, replaced(x.shape, axis, x.shape[axis] + span))
+        starts = [scalar(b, start if i == axis else 0, torch.int64) for i in range(x.rank)]
+        window = replaced(x.shape, axis, span)
+        x, start = b.emit("dynamic_slice", [x, *starts], x.dtype, window, slice_sizes=window), 0
+    x = assume_shape(x, replaced(x.shape, axis, max(x.shape[axis], start + span)))
+    first, limit = _on_axis(x.rank, axis, start, 0), replaced(x.shape, axis, start + span)
+    return b.emit("slice", [x], x.dtype, shape, start_indices=first, limit_indices=limit, strides=strides)
+
+
+def update_slice(x: Value, update: Value, axis: int, start: Dim | Value) -> Value:
+    """`x` with `update` written along `axis` from `start`, where it must fit."""
+    b, size = x.builder, update.shape[axis]
+    update = assume_shape(update, replaced(x.shape, axis, size))
+    if 0 in update.shape:
+        return x
+    if b.is_padded(size):
+        offset = iota(b, (x.shape[axis],), 0) - scalar(b, start, torch.int64)
+        inside = broadcast_in_dim((offset >= 0) & (offset < size), x.shape, [axis])
+        return where(inside, take(update, offset, axis), x)
+    starts = [scalar(b, start if i == axis else 0, torch.int64) for i in range(x.rank)]
+    return b.emit("dynamic_update_slice", [x, update, *starts], x.dtype, x.shape)
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    b, first = parts[0].builder, parts[0]
+    parts = [assume_shape(x, replaced(first.shape, axis, x.shape[axis])) for x in parts if x.shape[axis] != 0]
+    if len(parts) <= 1:
+        return parts[0] if parts else first
+    sizes = [x.shape[axis] for x in parts]
+    shape = replaced(first.shape, axis, sum(sizes))
+    stored = b.stored_shape(replaced(first.shape, axis, sum(map(b.stored, sizes))))
+    if not any(map(b.is_padded, sizes[:-1])):
+        return assume_shape(b.emit("concatenate", parts, first.dtype, stored, dimension=axis), shape)
+    # Each part overwrites the padding of the one before.
+    joined = assume_shape(as_stored(parts[0]), stored)
+    for start, x in zip(itertools.accumulate(sizes), parts[1:], strict=False):
+        joined = update_slice(joined, as_stored(x), axis, start)
+    return assume_shape(joined, shape)
+
+
+def pad(
+    x: Value, value: Operand, low: Sequence[Dim], high: Sequence[Dim], interior: Sequence[int] | None = None
+) -> Value:
+    """Add `value` before, after and between the elements of each axis. Negative amounts crop."""
+    b, interior = x.builder, interior or [0] * x.rank
+    changed = [axis for axis in range(x.rank) if (low[axis], high[axis], interior[axis]) != (0, 0, 0)]
+    if not changed:
+        return x
+    value = scalar(b, value, x.dtype)
+
+    def spread(size: Dim, axis: int) -> Dim:
+        return 0 if size == 0 else size + (size - 1) * interior[axis]
+
+    shape = [low[axis] + spread(size, axis) + high[axis] for axis, size in enumerate(x.shape)]
+    if b.is_unbounded(*low, *high):
+        amounts = [shape_tensor(b, part) for part in (low, high, interior)]
+        return b.emit("dynamic_pad", [x, value, *amounts], x.dtype, shape)
+    for axis in changed:
+        if b.is_padded(low[axis]):
+            x = pad(x, value, replaced(low, axis, 0), replaced(high, axis, 0), interior)
+            offset = iota(b, (shape[axis],), 0) - low[axis]
+            inside = broadcast_in_dim((offset >= 0) & (offset < x.shape[axis]), shape, [axis])
+            return where(inside, take(x, offset, axis), value)
+    if not b.sizes.unbounded:
+        x = fill_padding(x, changed, value)
+        high = [b.stored(shape[i]) - low[i] - spread(b.stored(x.shape[i]), i) for i in range(x.rank)]
+    return b.emit(
+        "pad",
+        [x, value],
+        x.dtype,
+        shape,
+        edge_padding_low=low,
+        edge_padding_high=high,
+        interior_padding=interior,
+    )
+
+
+def reverse(x: Value, axes: Sequence[int]) -> Value:
+    b = x.builder
+    for axis in axes:
+        if b.is_padded(x.shape[axis]):
+            x = take(x, (x.shape[axis] - 1) - iota(b, (x.shape[axis],), 0), axis)
+    plain = [axis for axis in axes if not b.is_padded(x.shape[axis])]
+    return b.emit("reverse", [x], x.dtype, x.shape, dimensions=plain) if plain else x

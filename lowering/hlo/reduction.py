@@ -1,0 +1,134 @@
+"""Reductions, windows and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from jaxlib.mlir import ir
+
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.dtypes import highest, lowest
+from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim
+from torch_disc.lowering.hlo.elementwise import add, eq, maximum, minimum, where
+from torch_disc.lowering.hlo.padding import fill_padding, is_valid
+from torch_disc.lowering.shapes import Dim, Scalar, without
+
+__all__ = [
+    "max",
+    "min",
+    "reduce",
+    "reduce_many",
+    "reduce_window",
+    "sort",
+    "sum",
+    "window_count",
+    "window_padding",
+]
+
+Combine = Callable[..., Value | Sequence[Value]]
+
+
+def reduce_many(
+    operands: Sequence[Value],
+    combine: Combine,
+    identities: Sequence[Scalar],
+    axes: Iterable[int],
+    keepdim: bool = False,
+) -> list[Value]:
+    """Reduce several tensors together. `combine` takes one element of each, then another of each."""
+    b, shape, axes = operands[0].builder, operands[0].shape, sorted(axes)
+    if not axes:
+        return list(operands)
+    starts = [b.constant(identity, x.dtype) for x, identity in zip(operands, identities, strict=True)]
+    operands = [fill_padding(assume_shape(x, shape), axes, s) for x, s in zip(operands, starts, strict=True)]
+    body = b.body(combine, [(x.dtype, ()) for x in operands] * 2)
+    types = [(x.dtype, without(shape, axes)) for x in operands]
+    results = b.emit_many("reduce", [*operands, *starts], types, [body], dimensions=axes)
+    if not keepdim:
+        return results
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    return [
+        broadcast_in_dim(x, kept, [axis for axis in range(len(shape)) if axis not in axes]) for x in results
+    ]
+
+
+def reduce(x: Value, combine: Combine, identity: Scalar, axes: Iterable[int], keepdim: bool = False) -> Value:
+    return reduce_many([x], combine, [identity], axes, keepdim)[0]
+
+
+def sum(x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
+    return reduce(x, add, 0, axes, keepdim)
+
+
+def max(x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
+    return reduce(x, maximum, lowest(x.dtype), axes, keepdim)
+
+
+def min(x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
+    return reduce(x, minimum, highest(x.dtype), axes, keepdim)
+
+
+def window_count(
+    size: Dim, window: Dim, stride: int, padding: tuple[int, int], dilation: int = 1, spread: int = 1
+) -> Dim:
+    """How many windows fit on an axis whose elements stand `spread` apart."""
+    length = (0 if size == 0 else (size - 1) * spread + 1) + padding[0] + padding[1]
+    count = (length - (window - 1) * dilation - 1) // stride + 1
+    return 0 if isinstance(count, int) and count < 0 else count
+
+
+def window_padding(padding: Sequence[tuple[int, int]]) -> ir.Attribute:
+    amounts = [[int(low), int(high)] for low, high in padding]
+    return ir.DenseIntElementsAttr.get(np.array(amounts, np.int64).reshape(-1, 2))
+
+
+def reduce_window(
+    operands: Sequence[Value],
+    combine: Combine,
+    identities: Sequence[Scalar],
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int] | None = None,
+) -> list[Value]:
+    """Reduce each window. Every argument has one entry per axis, and the edges hold the identity."""
+    b, shape = operands[0].builder, operands[0].shape
+    dilation = dilation or [1] * len(shape)
+    starts = [b.constant(identity, x.dtype) for x, identity in zip(operands, identities, strict=True)]
+    sliding = [axis for axis in range(len(shape)) if window[axis] != 1 or tuple(padding[axis]) != (0, 0)]
+    operands = [
+        fill_padding(assume_shape(x, shape), sliding, s) for x, s in zip(operands, starts, strict=True)
+    ]
+    stored = list(map(window_count, b.stored_shape(shape), window, strides, padding, dilation))
+    results = b.emit_many(
+        "reduce_window",
+        [*operands, *starts],
+        [(x.dtype, stored) for x in operands],
+        [b.body(combine, [(x.dtype, ()) for x in operands] * 2)],
+        window_dimensions=window,
+        window_strides=strides,
+        window_dilations=dilation,
+        padding=window_padding(padding),
+    )
+    return [
+        assume_shape(x, list(map(window_count, shape, window, strides, padding, dilation))) for x in results
+    ]
+
+
+def sort(operands: Sequence[Value], axis: int, before: Callable[[Value, Value], Value]) -> list[Value]:
+    """Stably sort all the operands by the first, given a strict order on its elements."""
+    b, shape = operands[0].builder, operands[0].shape
+    valid = is_valid(operands[0], [axis])
+    columns = [assume_shape(x, shape) for x in operands] + ([] if valid is None else [valid.to(torch.int8)])
+
+    def compare(*pairs: Value) -> Value:
+        ordered = before(pairs[0], pairs[1])
+        return ordered if valid is None else where(eq(pairs[-2], pairs[-1]), ordered, pairs[-2] > pairs[-1])
+
+    body = b.body(compare, [(x.dtype, ()) for x in columns for _ in range(2)])
+    results = b.emit_many(
+        "sort", columns, [(x.dtype, shape) for x in columns], [body], dimension=axis, is_stable=True
+    )
+    return results[: len(operands)]

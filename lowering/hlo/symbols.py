@@ -1,0 +1,102 @@
+"""Computes symbolic expressions inside the module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import sympy
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Builder, Value
+from torch_disc.lowering.shapes import NeedsStaticSizes
+
+
+def symbol_dtype(symbol: sympy.Symbol) -> torch.dtype:
+    return torch.int64 if symbol.is_integer else torch.float64
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    if x.dtype.is_floating_point:
+        return hlo.floor(x / y)
+    return (x - _modulo(x, y)) / y
+
+
+def _modulo(x: Value, y: Value) -> Value:
+    return hlo.remainder(hlo.remainder(x, y) + y, y)
+
+
+def _on_floats(function: Callable[..., Value], result: torch.dtype = torch.float64) -> Callable[..., Value]:
+    return lambda *operands: function(*(x.to(torch.float64) for x in operands)).to(result)
+
+
+# By the name of the function in sympy or torch.utils._sympy.
+_ASSOCIATIVE = {
+    "Add": hlo.add,
+    "Mul": hlo.multiply,
+    "Max": hlo.maximum,
+    "Min": hlo.minimum,
+    "And": hlo.and_,
+    "Or": hlo.or_,
+}
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "FloorDiv": _floor_divide,
+    "CleanDiv": hlo.divide,
+    "Mod": _modulo,
+    "PythonMod": _modulo,
+    "PowByNatural": hlo.power,
+    "Abs": hlo.abs,
+    "Not": hlo.invert,
+    "Identity": lambda x: x,
+    "Equality": hlo.eq,
+    "Unequality": hlo.ne,
+    "StrictLessThan": hlo.lt,
+    "LessThan": hlo.le,
+    "StrictGreaterThan": hlo.gt,
+    "GreaterThan": hlo.ge,
+    "ToFloat": _on_floats(lambda x: x),
+    "IntTrueDiv": _on_floats(hlo.divide),
+    "FloatTrueDiv": _on_floats(hlo.divide),
+    "FloatPow": _on_floats(hlo.power),
+    "Pow": _on_floats(hlo.power),
+    "TruncToInt": _on_floats(lambda x: x, torch.int64),
+    "FloorToInt": _on_floats(hlo.floor, torch.int64),
+    "CeilToInt": _on_floats(hlo.ceil, torch.int64),
+    "RoundToInt": _on_floats(hlo.round_even, torch.int64),
+    **{
+        f"OpaqueUnaryFn_{name}": _on_floats(getattr(hlo, name))
+        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")
+    },
+}
+
+
+def evaluate(b: Builder, expr: sympy.Basic) -> Value:
+    """A 0-d int64, float64 or bool."""
+    return b.once(("symbolic", expr), lambda: _evaluate(b, expr))
+
+
+def _evaluate(b: Builder, expr: sympy.Basic) -> Value:
+    if expr.is_Symbol:
+        if expr not in b.symbols:
+            raise NeedsStaticSizes(f"the value of {expr}")
+        return b.symbols[expr]
+    if isinstance(expr, sympy.logic.boolalg.BooleanAtom):
+        return b.constant(bool(expr), torch.bool)
+    if expr.is_Number:
+        return (
+            b.constant(int(expr), torch.int64) if expr.is_Integer else b.constant(float(expr), torch.float64)
+        )
+    if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+        return functools.reduce(hlo.multiply, [evaluate(b, expr.base)] * int(expr.exp))
+    name = type(expr).__name__
+    if name not in _ASSOCIATIVE and name not in _FUNCTIONS:
+        raise NeedsStaticSizes(f"the value of {expr}")
+    operands = [evaluate(b, argument) for argument in expr.args]
+    common = functools.reduce(torch.promote_types, (x.dtype for x in operands))
+    operands = [x.to(common) for x in operands]
+    return (
+        functools.reduce(_ASSOCIATIVE[name], operands)
+        if name in _ASSOCIATIVE
+        else _FUNCTIONS[name](*operands)
+    )

@@ -1,0 +1,144 @@
+"""Freezes an ATen FX graph into a Graph."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import ConvertIntKey, DivideByKey, resolve_unbacked_bindings
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from torch_disc.errors import DiscError
+from torch_disc.lowering.graph import Graph, Node, Source, TensorType, Var, leaves, map_leaves
+from torch_disc.lowering.shapes import from_sympy
+
+aten = torch.ops.aten
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = (*_SYMBOLIC, int, float, bool)
+# Hints for the tracer, which do nothing at run time.
+_TRACE_HINTS = {aten._assert_tensor_metadata.default}
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def import_graph(module: fx.GraphModule) -> Graph:
+    """Tuple indexing and arithmetic on sizes leave no nodes: their users hold the Var or Size."""
+    values: dict[fx.Node, Any] = {}
+    inputs: list[Any] = []
+    nodes: list[Node] = []
+    constants: dict[Var, Any] = {}
+    defined: set[sympy.Symbol] = set()
+    outputs: Any = ()
+
+    for node in module.graph.nodes:
+        args, kwargs = map_leaves(lambda arg: _argument(arg, values), (node.args, node.kwargs))
+        example = node.meta.get("val", node.meta.get("example_value"))
+        if node.op == "placeholder":
+            values[node] = (
+                _number(example) if isinstance(example, _NUMBERS) else Var(node.name, _type(example))
+            )
+            inputs.append(values[node])
+        elif node.op == "get_attr":
+            attribute = operator.attrgetter(node.target)(module)
+            if isinstance(attribute, fx.GraphModule):
+                values[node] = import_graph(attribute)
+            else:
+                values[node] = Var(node.name, _type(attribute))
+                constants[values[node]] = attribute
+        elif node.op == "output":
+            outputs = args[0]
+        elif node.op != "call_function":
+            raise DiscError(f"Expected an ATen graph, but {node.name} is a {node.op} node.")
+        elif node.target is operator.getitem and isinstance(args[0], list | tuple):
+            values[node] = args[0][args[1]]
+        elif node.target in _TRACE_HINTS:
+            values[node] = None
+        else:
+            defines = {s: path for s, path in _bindings(node, example).items() if s not in defined}
+            defined.update(defines)
+            values[node] = _result(node.name, example, bool(node.users))
+            if isinstance(example, _NUMBERS) and not defines and _is_size_arithmetic(node):
+                continue
+            if node.target is aten.lift_fresh_copy.default and args[0] in constants:
+                args = (constants[args[0]],)  # a literal: nobody else holds it, so it cannot change
+            source = _source(node.meta.get("stack_trace") or "")
+            nodes.append(
+                Node(
+                    node.target,
+                    args,
+                    kwargs,
+                    values[node],
+                    source,
+                    defines,
+                    dict(node.meta.get("custom", {})),
+                )
+            )
+
+    used = {var for node in nodes for var in node.inputs}.union(leaves(outputs, Var))
+    return Graph(tuple(inputs), tuple(nodes), outputs, {v: c for v, c in constants.items() if v in used})
+
+
+def _is_size_arithmetic(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace in ("aten", "prim")
+    return not isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _argument(arg: Any, values: dict[fx.Node, Any]) -> Any:
+    return values[arg] if isinstance(arg, fx.Node) else _number(arg)
+
+
+def _number(value: Any) -> Any:
+    return from_sympy(value.node.expr) if isinstance(value, _SYMBOLIC) else value
+
+
+def _type(value: Any) -> TensorType | None:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    if value.is_nested or value.is_quantized or is_traceable_wrapper_subclass(value):
+        return None
+    shape, strides = tuple(map(_number, value.shape)), tuple(map(_number, value.stride()))
+    return TensorType(value.dtype, shape, strides, value.device, _number(value.storage_offset()))
+
+
+def _result(name: str, example: Any, used: bool) -> Any:
+    if isinstance(example, list | tuple):
+        return tuple(_result(f"{name}_out{i}", item, False) for i, item in enumerate(example))
+    if isinstance(example, _SYMBOLIC):
+        return _number(example)
+    if isinstance(example, _NUMBERS):
+        return example
+    return Var(name, _type(example)) if used or example is not None else None
+
+
+def _bindings(node: fx.Node, example: Any) -> dict[sympy.Symbol, str]:
+    bindings = node.meta.get("unbacked_bindings")
+    if not bindings:
+        return {}
+    environments = [t.fake_mode.shape_env for t in leaves(example, torch.Tensor) if hasattr(t, "fake_mode")]
+    environments += [n.node.shape_env for kind in _SYMBOLIC for n in leaves(example, kind)]
+    resolved = resolve_unbacked_bindings(environments[0], bindings) if environments else bindings
+    return {symbol: "".join(map(_access, path)) for symbol, path in (resolved or {}).items()}
+
+
+def _access(key: Any) -> str:
+    if isinstance(key, ConvertIntKey):
+        return ".__int__()"
+    if isinstance(key, DivideByKey):
+        return f".__floordiv__({_number(key.divisor)})"
+    return str(key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(stack_trace: str) -> Source | None:
+    """The innermost frame outside PyTorch, if there is one."""
+    frames = [Source(file, int(line), function) for file, line, function in _FRAME.findall(stack_trace)]
+    outside = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
+    return (outside or frames)[-1] if frames else None

@@ -1,0 +1,54 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.shapes import Scalar
+
+aten = torch.ops.aten
+
+
+def _unflattened(x: Value) -> Value:
+    """The tensor whose leading axes `linear` merged to get this matrix. Merging padded axes costs a copy."""
+    if x.origin[:1] == ("reshape",) and x.origin[1].shape[-1:] == x.shape[-1:]:
+        return x.origin[1]
+    return x
+
+
+def _scaled_sum(bias: Value, product: Value, beta: Scalar, alpha: Scalar) -> Value:
+    product = product if alpha == 1 else product * alpha
+    if beta == 0:  # even a NaN in the bias is ignored
+        return product
+    return product + (bias if beta == 1 else bias * beta)
+
+
+@lowers(aten.mm.default, widen=True)
+def mm(x: Value, y: Value) -> Value:
+    rows = _unflattened(x)
+    return hlo.reshape(hlo.dot(rows, y, ([rows.rank - 1], [0])), (x.shape[0], y.shape[1]))
+
+
+@lowers(aten.addmm.default, widen=True)
+def addmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    product = mm(x, y)
+    rows = _unflattened(product) if bias.rank < 2 else product
+    return hlo.reshape(_scaled_sum(bias, rows, beta, alpha), product.shape)
+
+
+@lowers(aten.bmm.default, widen=True)
+def bmm(x: Value, y: Value) -> Value:
+    return hlo.dot(x, y, ([2], [1]), ([0], [0]))
+
+
+@lowers(aten.baddbmm.default, widen=True)
+def baddbmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    return _scaled_sum(bias, bmm(x, y), beta, alpha)
+
+
+@lowers(aten.mv.default, aten.dot.default, widen=True)
+def mv(x: Value, y: Value) -> Value:
+    return hlo.dot(x, y, ([x.rank - 1], [0]))

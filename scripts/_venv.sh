@@ -1,0 +1,28 @@
+# Sourced by the other scripts. `ensure_venv EXTRAS` installs the checkout with those extras
+# (comma-separated, or none) into a virtual environment, and sets ROOT, VENV and PYTHON.
+
+ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+VENV="${VENV:-$ROOT/.venv}"
+PYTHON="$VENV/bin/python"
+TORCH_REQUIREMENT="${TORCH_REQUIREMENT:-torch==2.13.0}"
+
+ensure_venv() {
+    local extras="${1:-}"
+    local stamp="$VENV/.installed-${extras:-base}"
+    local wanted
+    wanted="$ROOT $TORCH_REQUIREMENT $(cksum < "$ROOT/pyproject.toml")"
+    if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then
+        return
+    fi
+    if [ ! -x "$PYTHON" ]; then
+        local base="${BASE_PYTHON:-python3}"
+        if ! "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+            echo "torch-disc needs Python 3.11 or newer. Set BASE_PYTHON to one." >&2
+            exit 1
+        fi
+        "$base" -m venv "$VENV"
+    fi
+    echo "Installing torch-disc${extras:+[$extras]} into $VENV" >&2
+    "$PYTHON" -m pip install --quiet "$TORCH_REQUIREMENT" --editable "$ROOT${extras:+[$extras]}" >&2
+    echo "$wanted" > "$stamp"
+}
