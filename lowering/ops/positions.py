@@ -1,0 +1,72 @@
+"""How ATen reads an index: negative ones count from the end, and bad ones raise."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.graph import Node
+from torch_disc.lowering.shapes import Dim, larger, to_sympy
+
+MASKS = (torch.bool, torch.uint8)
+
+
+def from_start(x: Value, axis: int, index: Dim) -> Dim | Value:
+    """The place that a slice's start or a select's index names. Its sign may be known only at run time."""
+    size, sign = x.shape[axis], to_sympy(index)
+    if sign.is_nonnegative:
+        return index
+    if sign.is_negative:
+        return larger(size + index, 0)
+    return hlo.maximum(wrapped(hlo.scalar(x.builder, index, torch.int64), size), 0)
+
+
+def wrapped(index: Value, size: Dim) -> Value:
+    return hlo.where(index < 0, index + size, index)
+
+
+def checked(index: Value, size: Dim, exception: type[Exception], *, wrap: bool = False) -> Value:
+    """`index` as places on an axis. The compilers would clamp a bad one, where eager raises `exception`."""
+    index = index.to(torch.int64)
+    index = wrapped(index, size) if wrap else index
+    hlo.check((index >= 0) & (index < size), exception, f"index out of range for a dimension of size {size}")
+    return index
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.rank else hlo.reshape(x, (1,))
+
+
+def flattened(x: Value) -> Value:
+    return hlo.reshape(x, (x.numel,))
+
+
+def along_axis(index: Value, axis: int) -> list[Value]:
+    """The coordinates that `gather` and `scatter` visit: `index` on one axis, and its own place on the rest."""
+    return [index if i == axis else hlo.iota(index.builder, index.shape, i) for i in range(index.rank)]
+
+
+class Subscript:
+    """The tensors of `x[indices]`, in which None skips an axis."""
+
+    def __init__(self, x: Value, indices: list[Value | None], *, check: bool) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        self.axes = list(given)
+        self.indices = [
+            checked(index, x.shape[axis], IndexError, wrap=True)
+            if check
+            else wrapped(index.to(torch.int64), x.shape[axis])
+            for axis, index in given.items()
+        ]
+        # hlo.gather puts the indices' axes first. ATen does so only if the indexed axes are apart.
+        count = max(index.rank for index in self.indices)
+        adjacent = self.axes[-1] - self.axes[0] == len(self.axes) - 1
+        end = count + (self.axes[0] if adjacent else 0)
+        self.order = [*range(count, end), *range(count), *range(end, count + x.rank - len(self.axes))]
+
+
+def has_mask(node: Node) -> str | None:
+    if any(index is not None and index.tensor.dtype in MASKS for index in node.arguments["indices"]):
+        return "selects a number of elements that depends on data"
+    return None
