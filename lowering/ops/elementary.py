@@ -1,0 +1,66 @@
+"""Roots, exponentials, logarithms and trigonometry."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.registry import Promote, lowers
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _named(name: str) -> Callable[[Value], Value]:
+    return lambda x: hlo.elementwise(name, x)
+
+
+def exp2(x: Value) -> Value:
+    # exp(x log 2) would miss the exact powers of two.
+    return hlo.exp(x * math.log(2)) if x.dtype.is_complex else hlo.power(2, x)
+
+
+def _logarithm(base: int, x: Value) -> Value:
+    """Exact at the powers of `base`, which callers round up or down to count digits."""
+    if x.dtype.is_complex:
+        natural = hlo.log(x)
+        return hlo.complex(hlo.real(natural) / math.log(base), hlo.imag(natural) / math.log(base))
+    estimate = hlo.log(x) * (1 / math.log(base))
+    whole = hlo.round_even(estimate)
+    return hlo.where(hlo.eq(hlo.power(base, whole), x), whole, estimate)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "sqrt": hlo.sqrt,
+    "rsqrt": hlo.rsqrt,
+    "exp": hlo.exp,
+    "exp2": exp2,
+    "expm1": hlo.expm1,
+    "log": hlo.log,
+    "log1p": hlo.log1p,
+    "log2": functools.partial(_logarithm, 2),
+    "log10": functools.partial(_logarithm, 10),
+    "sin": hlo.sin,
+    "cos": hlo.cos,
+    "tan": _named("tan"),
+    "tanh": hlo.tanh,
+    "atan2": hlo.atan2,
+    **{
+        name: _named(f"chlo.{name}")
+        for name in ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+    },
+}
+for _name, _function in _FUNCTIONS.items():
+    lowers(getattr(aten, _name).default, getattr(prims, _name).default, pointwise=Promote.DEFAULT)(_function)
+
+
+@lowers(aten.hypot.default, prims.hypot.default, pointwise=Promote.DEFAULT)
+def hypot(x: Value, y: Value) -> Value:
+    x, y = hlo.abs(x), hlo.abs(y)
+    long, short = hlo.maximum(x, y), hlo.minimum(x, y)
+    ratio = hlo.where(hlo.eq(long, 0), 0, short / long)  # squaring the sides could overflow
+    return hlo.where(hlo.eq(x, math.inf) | hlo.eq(y, math.inf), math.inf, long * hlo.sqrt(1 + ratio * ratio))

@@ -1,0 +1,145 @@
+"""Sums, moments and extremes over axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.dtypes import highest, lowest, opmath
+from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.shapes import Dim, Scalar, numel
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def reduced_axes(x: Value, dim: Dims) -> list[int]:
+    """ATen reads None and an empty list as every axis, and lets a 0-d tensor name the axis 0."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(axis % x.rank for axis in dims) if x.rank else []
+
+
+def _count(x: Value, dim: Dims) -> Dim:
+    return numel(x.shape[axis] for axis in reduced_axes(x, dim))
+
+
+def accumulable(x: Value, dtype: torch.dtype) -> Value:
+    """The elements are rounded to the result's type, and then combined in a type that is wide enough."""
+    return x.to(dtype).to(opmath(dtype))
+
+
+@lowers(aten.sum.default, aten.sum.dim_IntList)
+def sum_(x: Value, *, dim: Dims = None, keepdim: bool = False, out: TensorType) -> Value:
+    return hlo.sum(accumulable(x, out.dtype), reduced_axes(x, dim), keepdim)
+
+
+@lowers(aten.prod.default, aten.prod.dim_int)
+def prod(x: Value, *, dim: Dims = None, keepdim: bool = False, out: TensorType) -> Value:
+    return hlo.reduce(accumulable(x, out.dtype), hlo.multiply, 1, reduced_axes(x, dim), keepdim)
+
+
+def _average(x: Value, dim: Dims, keepdim: bool) -> Value:
+    return hlo.sum(x, reduced_axes(x, dim), keepdim) / _count(x, dim)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(x: Value, *, dim: Dims = None, keepdim: bool = False, out: TensorType) -> Value:
+    return _average(x.to(opmath(out.dtype)), dim, keepdim)
+
+
+@lowers(aten.var.correction, widen=True)
+def var(x: Value, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Value:
+    deviation = x - _average(x, dim, keepdim=True)
+    squares = hlo.real(deviation * hlo.conj(deviation))
+    count = hlo.scalar(x.builder, _count(x, dim), torch.float64)
+    freedom = hlo.maximum(count - (1 if correction is None else correction), 0)
+    return hlo.sum(squares, reduced_axes(x, dim), keepdim) / freedom.to(squares.dtype)
+
+
+@lowers(aten.std.correction, widen=True)
+def std(x: Value, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Value:
+    return hlo.sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+
+
+@lowers(aten.var_mean.correction, widen=True)
+def var_mean(x: Value, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
+    return var(x, dim, correction=correction, keepdim=keepdim), _average(x, dim, keepdim)
+
+
+@lowers(aten.std_mean.correction, widen=True)
+def std_mean(x: Value, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
+    return std(x, dim, correction=correction, keepdim=keepdim), _average(x, dim, keepdim)
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
+    # Here alone, an empty list means no axis.
+    return hlo.reduce(x.to(torch.bool), hlo.or_, False, [] if dim == [] else reduced_axes(x, dim), keepdim)
+
+
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+def all_(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
+    return ~any_(~x.to(torch.bool), dim=dim, keepdim=keepdim)
+
+
+@lowers(aten.amax.default, aten.max.default, widen=True)
+def amax(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
+    return hlo.max(x, reduced_axes(x, dim), keepdim)
+
+
+@lowers(aten.amin.default, aten.min.default, widen=True)
+def amin(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
+    return hlo.min(x, reduced_axes(x, dim), keepdim)
+
+
+@lowers(aten.aminmax.default, widen=True)
+def aminmax(x: Value, *, dim: Dims, keepdim: bool) -> tuple[Value, Value]:
+    return amin(x, dim=dim, keepdim=keepdim), amax(x, dim=dim, keepdim=keepdim)
+
+
+def _extreme(x: Value, dim: int | None, keepdim: bool, largest: bool) -> list[Value]:
+    """The extreme and its row-major position. NaN beats every number, and the first of equals wins."""
+    b, axes = x.builder, reduced_axes(x, dim)
+    position = hlo.full(b, x.shape, 0, torch.int64)
+    for axis in axes:
+        position = position * x.shape[axis] + hlo.iota(b, x.shape, axis)
+
+    def better(u: Value, i: Value, v: Value, j: Value) -> list[Value]:
+        beats = (u > v if largest else u < v) | (hlo.is_nan(u) & ~hlo.is_nan(v))
+        ties = hlo.eq(u, v) | (hlo.is_nan(u) & hlo.is_nan(v))
+        first = beats | (ties & (i < j))
+        return [hlo.where(first, u, v), hlo.where(first, i, j)]
+
+    worst = lowest(x.dtype) if largest else highest(x.dtype)
+    return hlo.reduce_many([x, position], better, [worst, highest(torch.int64)], axes, keepdim)
+
+
+@lowers(aten.max.dim, widen=True)
+def max_(x: Value, dim: int | None, keepdim: bool) -> list[Value]:
+    return _extreme(x, dim, keepdim, largest=True)
+
+
+@lowers(aten.min.dim, widen=True)
+def min_(x: Value, dim: int | None, keepdim: bool) -> list[Value]:
+    return _extreme(x, dim, keepdim, largest=False)
+
+
+@lowers(aten.argmax.default, widen=True)
+def argmax(x: Value, dim: int | None, keepdim: bool) -> Value:
+    return max_(x, dim, keepdim)[1]
+
+
+@lowers(aten.argmin.default, widen=True)
+def argmin(x: Value, dim: int | None, keepdim: bool) -> Value:
+    return min_(x, dim, keepdim)[1]
+
+
+@lowers(prims.sum.default, widen=True)
+def primitive_sum(x: Value, dims: Sequence[int]) -> Value:
+    return hlo.sum(x, dims)
