@@ -7,7 +7,15 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.graph import TensorType
-from torch_disc.lowering.ops.positions import Subscript, along_axis, at_least_1d, checked, has_mask
+from torch_disc.lowering.ops.positions import (
+    Subscript,
+    along_axis,
+    at_least_1d,
+    checked,
+    has_mask,
+    running_total,
+    segment_of,
+)
 from torch_disc.lowering.registry import lowers
 from torch_disc.lowering.shapes import wrap_axis
 
@@ -43,5 +51,16 @@ def gather(x: Value, dim: int, index: Value, *, out: TensorType) -> Value:
 @lowers(aten.index_select.default)
 def index_select(x: Value, dim: int, index: Value, *, out: TensorType) -> Value:
     x, axis = at_least_1d(x), wrap_axis(dim, x.rank)
-    index = checked(at_least_1d(index), x.shape[axis], IndexError)
+    # ATen has a kernel of its own for the second axis.
+    index = checked(at_least_1d(index), x.shape[axis], RuntimeError if axis == 1 else IndexError)
     return hlo.reshape(hlo.take(x, index, axis), out.shape)
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Value, *, out: TensorType) -> Value:
+    repeats, (length,) = repeats.to(torch.int64), out.shape
+    hlo.check(repeats >= 0, RuntimeError, "repeats can not be negative")
+    hlo.check(
+        hlo.eq(hlo.sum(repeats, [0]), length), RuntimeError, "output_size is not the sum of the repeats"
+    )
+    return segment_of(running_total(repeats) - repeats, length)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.graph import Node
-from torch_disc.lowering.shapes import Dim, larger, to_sympy
+from torch_disc.lowering.shapes import Dim, larger, replaced, to_sympy
 
 MASKS = (torch.bool, torch.uint8)
+
+Combine = Callable[[Value, Value], Value]
+
+
+def overwrite(old: Value, new: Value) -> Value:
+    return new
 
 
 def from_start(x: Value, axis: int, index: Dim) -> Dim | Value:
@@ -43,8 +51,43 @@ def flattened(x: Value) -> Value:
 
 
 def along_axis(index: Value, axis: int) -> list[Value]:
-    """The coordinates that `gather` and `scatter` visit: `index` on one axis, and its own place on the rest."""
+    """The coordinates that `gather` and `scatter` visit: `index` on one axis, its own place on the rest."""
     return [index if i == axis else hlo.iota(index.builder, index.shape, i) for i in range(index.rank)]
+
+
+def diagonal_places(b: Builder, length: Dim, offset: Dim) -> list[Value]:
+    """The row and the column of each element of a diagonal."""
+    steps, shift = hlo.iota(b, (length,), 0), hlo.scalar(b, offset, torch.int64)
+    return [steps + hlo.maximum(-shift, 0), steps + hlo.maximum(shift, 0)]
+
+
+def running_total(x: Value) -> Value:
+    """The inclusive prefix sums of a vector of counts or flags."""
+    from torch_disc.lowering.ops.scans import cumsum
+
+    return cumsum(x.to(torch.int64), 0)
+
+
+def segment_of(starts: Value, length: Dim) -> Value:
+    """For each place below `length`, the last of the segments that start at or before it."""
+    b = starts.builder
+    marks = hlo.scatter(
+        hlo.full(b, (length,), 0, torch.int64), [starts], [0], b.constant(1, torch.int64), hlo.add
+    )
+    return running_total(marks) - 1
+
+
+def on_axis(line: Value, rank: int, axis: int) -> Value:
+    """A vector, shaped to broadcast along `axis`."""
+    return hlo.reshape(line, replaced([1] * rank, axis, line.shape[0]))
+
+
+def put(x: Value, index: Value, axis: int, updates: Value, combine: Combine = overwrite) -> Value:
+    """Write where `hlo.take` reads. A bad position is dropped."""
+    end = axis + index.rank
+    updates = hlo.broadcast(updates, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+    updates = hlo.transpose(updates, [*range(axis, end), *range(axis), *range(end, updates.rank)])
+    return hlo.scatter(x, [index], [axis], updates, combine)
 
 
 class Subscript:

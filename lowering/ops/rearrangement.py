@@ -7,8 +7,9 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.ops.positions import flattened, wrapped
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import wrap_axis
+from torch_disc.lowering.shapes import Dim, is_static, wrap_axis
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -19,3 +20,56 @@ def cat(tensors: list[Value], dim: int, *, out: TensorType) -> Value:
     # An empty vector may be joined to a tensor of any rank.
     parts = [x.to(out.dtype) for x in tensors if x.rank == out.rank]
     return hlo.concatenate(parts, wrap_axis(dim, out.rank))
+
+
+@lowers(aten.stack.default)
+def stack(tensors: list[Value], dim: int, *, out: TensorType) -> Value:
+    axis = wrap_axis(dim, out.rank)
+    return hlo.concatenate([hlo.unsqueeze(x.to(out.dtype), axis) for x in tensors], axis)
+
+
+@lowers(aten.repeat.default)
+def repeat(x: Value, repeats: list[Dim], *, out: TensorType) -> Value:
+    sizes = (1,) * (len(repeats) - x.rank) + x.shape
+    paired = [size for pair in zip(repeats, sizes, strict=True) for size in pair]
+    tiles = hlo.broadcast_in_dim(hlo.reshape(x, sizes), paired, range(1, len(paired), 2))
+    return hlo.reshape(tiles, out.shape)
+
+
+@lowers(aten.flip.default, prims.rev.default)
+def flip(x: Value, dims: list[int]) -> Value:
+    return hlo.reverse(x, [wrap_axis(dim, x.rank) for dim in dims]) if x.rank else x
+
+
+@lowers(aten.roll.default)
+def roll(x: Value, shifts: list[Dim], dims: list[int]) -> Value:
+    if not dims or not x.rank:
+        return hlo.reshape(_rolled(flattened(x), shifts[0], 0), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = _rolled(x, shift, wrap_axis(dim, x.rank))
+    return x
+
+
+def _rolled(x: Value, shift: Dim, axis: int) -> Value:
+    size = x.shape[axis]
+    if is_static(size, shift):
+        moved = shift % size
+        return hlo.concatenate(
+            [hlo.slice(x, axis, size - moved, moved), hlo.slice(x, axis, 0, size - moved)], axis
+        )
+    return hlo.take(x, wrapped(hlo.remainder(hlo.iota(x.builder, (size,), 0) - shift, size), size), axis)
+
+
+def _diagonal_numbers(x: Value) -> Value:
+    """Each element's column less its row."""
+    return hlo.iota(x.builder, x.shape[-2:], 1) - hlo.iota(x.builder, x.shape[-2:], 0)
+
+
+@lowers(aten.tril.default)
+def tril(x: Value, diagonal: Dim = 0) -> Value:
+    return hlo.where(_diagonal_numbers(x) <= diagonal, x, 0)
+
+
+@lowers(aten.triu.default)
+def triu(x: Value, diagonal: Dim = 0) -> Value:
+    return hlo.where(_diagonal_numbers(x) >= diagonal, x, 0)

@@ -13,7 +13,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.graph import TensorType
-from torch_disc.lowering.ops.positions import from_start
+from torch_disc.lowering.ops.positions import at_least_1d, diagonal_places, from_start
 from torch_disc.lowering.registry import lowers
 from torch_disc.lowering.shapes import Dim, wrap_axis
 
@@ -98,3 +98,53 @@ def split(x: Value, *, dim: int, out: Sequence[TensorType]) -> list[Value]:
 @lowers(aten.unbind.int)
 def unbind(x: Value, dim: int, *, out: Sequence[TensorType]) -> list[Value]:
     return [select(x, dim, index) for index in range(len(out))]
+
+
+@lowers(aten.diagonal.default)
+def diagonal(x: Value, offset: Dim, dim1: int, dim2: int, *, out: TensorType) -> Value:
+    places = diagonal_places(x.builder, out.shape[-1], offset)
+    taken = hlo.gather(x, places, [wrap_axis(dim1, x.rank), wrap_axis(dim2, x.rank)])
+    return hlo.moveaxis(taken, 0, taken.rank - 1)
+
+
+@lowers(aten.unfold.default)
+def unfold(x: Value, dimension: int, size: Dim, step: Dim, *, out: TensorType) -> Value:
+    if x.rank == 0:
+        return at_least_1d(x)
+    b, axis = x.builder, wrap_axis(dimension, x.rank)
+    windows = (out.shape[axis], size)
+    places = hlo.iota(b, windows, 0) * step + hlo.iota(b, windows, 1)
+    return hlo.moveaxis(hlo.take(x, places, axis), axis + 1, x.rank)
+
+
+@lowers(aten._conj.default, prims.conj.default)
+def conj(x: Value) -> Value:
+    return hlo.conj(x)
+
+
+@lowers(aten._neg_view.default)
+def neg_view(x: Value) -> Value:
+    return -x
+
+
+@lowers(aten.view_as_real.default)
+def view_as_real(x: Value) -> Value:
+    return hlo.concatenate([hlo.unsqueeze(part, x.rank) for part in (hlo.real(x), hlo.imag(x))], x.rank)
+
+
+@lowers(aten.view_as_complex.default)
+def view_as_complex(x: Value) -> Value:
+    return hlo.complex(select(x, -1, 0), select(x, -1, 1))
+
+
+@lowers(aten.view.dtype, prims.view_of_dtype.default)
+def view_dtype(x: Value, *, out: TensorType) -> Value:
+    # StableHLO reinterprets neither complex numbers nor booleans.
+    source = view_as_real(x) if x.dtype.is_complex else x.to(torch.uint8) if x.dtype == torch.bool else x
+    dtype = torch.uint8 if out.dtype == torch.bool else out.dtype.to_real()
+    shape = (*out.shape, 2) if out.dtype.is_complex else out.shape
+    pieces = dtype.itemsize // source.dtype.itemsize
+    if pieces > 1:
+        source = hlo.reshape(source, (*shape, pieces))
+    result = hlo.reshape(hlo.bitcast(source, dtype), shape)
+    return view_as_complex(result) if out.dtype.is_complex else result
