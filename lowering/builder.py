@@ -99,7 +99,10 @@ class Value:
 class Builder:
     """The state of one module while it is built, inside an MLIR context, location and insertion point."""
 
-    def __init__(self, sizes: Sizes, capabilities: Capabilities) -> None:
+    def __init__(
+        self, sizes: Sizes, capabilities: Capabilities, pause: Callable[[], None] = lambda: None
+    ) -> None:
+        self.pause = pause
         self.sizes = sizes
         self.capabilities = capabilities
         self.symbols: dict[sympy.Symbol, Value] = {}

@@ -28,6 +28,7 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
 
     outer = b.where
     for node in graph.nodes:
+        b.pause()
         b.where = f"{node.name} at {node.where}"
         out = map_leaves(lambda var: specialized_type(b, var) if isinstance(var, Var) else None, node.result)
         try:

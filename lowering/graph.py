@@ -29,6 +29,7 @@ class TensorType:
     strides: Shape
     device: torch.device
     offset: Dim = 0
+    lazy: bool = False  # the negative or conjugate bit is set, so the bytes are not the values
 
     @property
     def rank(self) -> int:
@@ -111,6 +112,10 @@ class Node:
         if isinstance(self.op, torch._ops.HigherOrderOperator):
             return f"higher_order.{self.op.name()}"
         return getattr(self.op, "__name__", str(self.op))
+
+    @property
+    def is_view(self) -> bool:
+        return isinstance(self.op, torch._ops.OpOverload) and self.op.is_view
 
     @property
     def where(self) -> str:

@@ -105,7 +105,8 @@ def _type(value: Any) -> TensorType | None:
     if value.is_nested or value.is_quantized or is_traceable_wrapper_subclass(value):
         return None
     shape, strides = tuple(map(_number, value.shape)), tuple(map(_number, value.stride()))
-    return TensorType(value.dtype, shape, strides, value.device, _number(value.storage_offset()))
+    lazy = value.is_neg() or value.is_conj()
+    return TensorType(value.dtype, shape, strides, value.device, _number(value.storage_offset()), lazy)
 
 
 def _result(name: str, example: Any, used: bool) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import sympy
 import torch
@@ -29,14 +29,16 @@ def lower(
     capabilities: Capabilities,
     device: torch.device,
     memory: Mapping[Var, str] | None = None,
+    pause: Callable[[], None] = lambda: None,
 ) -> Program:
     """Lower a graph whose inputs are Vars and then bare symbols, and whose outputs are Vars.
 
     `memory` names the memory kind of the outputs that are not to be in the device's own.
+    `pause` is called between nodes.
     """
     count("lowerings")
     with _context(), ir.Location.unknown():
-        b = Builder(sizes, capabilities)
+        b = Builder(sizes, capabilities, pause)
         tensors = [specialized_type(b, var) for var in graph.inputs if isinstance(var, Var)]
         measured = _measurable_symbols(tensors) if sizes.unbounded else {}
         symbols = [size.expr for size in graph.inputs if isinstance(size, Size)]

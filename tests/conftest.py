@@ -34,3 +34,22 @@ def fresh_torch():
 
     torch._dynamo.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_padding():
+    """Fill the padding of bucketed inputs with values that would show in any result they reached."""
+    import torch
+
+    from torch_disc.runtime import dispatch
+
+    def padded_buffer(spec, shape):
+        is_inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
+        poison = (
+            float("nan") if is_inexact else True if spec.dtype == torch.bool else torch.iinfo(spec.dtype).max
+        )
+        return torch.full(shape, poison, dtype=spec.dtype, device=spec.device)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "padded_buffer", padded_buffer)
+        yield

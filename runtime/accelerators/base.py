@@ -1,0 +1,86 @@
+"""What an accelerator declares."""
+
+from __future__ import annotations
+
+import abc
+import importlib
+import threading
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+
+from torch_disc.errors import ConfigurationError
+from torch_disc.runtime import forking
+from torch_disc.runtime.compilers import Compiler
+from torch_disc.specs import Capabilities
+
+if TYPE_CHECKING:
+    from torch_disc.runtime.compilers.xla import Link
+
+STANDARD_DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+    | {torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+)
+
+
+class Accelerator(abc.ABC):
+    """A kind of device. One instance stands for all the devices of its kind."""
+
+    name: str
+    device_type: str  # as in torch.device
+    # By compiler name; the first is the default compile backend.
+    compilers: Mapping[str, Capabilities]
+
+    # Rises whenever a compile backend is set, which tells compiled graphs to plan again.
+    revision: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        self._compile_backend = next(iter(self.compilers))
+        self._instances: dict[Hashable, Compiler] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def compile_backend(self) -> str:
+        """The compiler used on every device of this kind, unless an option or annotation names another."""
+        return self._compile_backend
+
+    @compile_backend.setter
+    def compile_backend(self, compiler: str) -> None:
+        self.capabilities(compiler)
+        self._compile_backend = compiler
+        Accelerator.revision += 1
+
+    def capabilities(self, compiler: str | None = None) -> Capabilities:
+        compiler = self._compile_backend if compiler is None else compiler
+        if not isinstance(compiler, str) or compiler not in self.compilers:
+            known = ", ".join(map(repr, self.compilers))
+            raise ConfigurationError(
+                f"The {self.name} accelerator has no compiler {compiler!r}. It has {known}."
+            )
+        return self.compilers[compiler]
+
+    def compiler(self, name: str, device: torch.device) -> Compiler:
+        """The compiler for one device, started on first use."""
+        key = (name, device, self.threads())
+        with self._lock:
+            if key not in self._instances:
+                forking.note_runtime_started()
+                self._instances[key] = self.create_compiler(name, device)
+            return self._instances[key]
+
+    def create_compiler(self, name: str, device: torch.device) -> Compiler:
+        return importlib.import_module(f"torch_disc.runtime.compilers.{name}").create(self, device)
+
+    def threads(self) -> int:
+        """How many host threads compiled code is split over."""
+        return 1
+
+    @abc.abstractmethod
+    def fingerprint(self, device: torch.device) -> str:
+        """Differs between any two devices that cannot run each other's machine code."""
+
+    @abc.abstractmethod
+    def link(self, device: torch.device) -> Link:
+        """The PJRT device behind a torch device, and how the two share memory and streams."""

@@ -1,0 +1,88 @@
+"""Gives misaligned host tensors an aligned address.
+
+Checkpoints are mapped from their files, at any alignment. Such a storage is moved once, which its
+views follow. Memory with another owner (NumPy, another process) must stay put, and is copied per call.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import mmap
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torch_disc.counters import count
+
+log = logging.getLogger(__name__)
+
+_lock = threading.Lock()
+_PRIVATE_FILE = re.compile(
+    r"^(\w+)-(\w+) ...p \w+ \S+ [1-9]\d* .*\n(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class _FileMapping:
+    start: int
+    end: int
+    modified: bool
+
+
+def aligned(tensors: Sequence[torch.Tensor], alignment: int) -> list[torch.Tensor]:
+    mappings = functools.cache(_private_file_mappings)
+
+    def misaligned(tensor: torch.Tensor) -> bool:
+        return tensor.numel() > 0 and (tensor.data_ptr() == 0 or tensor.data_ptr() % alignment != 0)
+
+    def align(tensor: torch.Tensor) -> torch.Tensor:
+        with _lock:
+            if misaligned(tensor) and tensor.data_ptr():
+                _move_if_mapped(tensor, mappings)
+        if not misaligned(tensor):
+            return tensor
+        count("input_copies")
+        return torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
+
+    return [align(tensor) if misaligned(tensor) else tensor for tensor in tensors]
+
+
+def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[_FileMapping]]) -> None:
+    storage = tensor.untyped_storage()
+    if storage.nbytes() != tensor.nbytes or storage.resizable():
+        return
+    # Reading the process's memory map is slow, so it waits for a tensor that is used again.
+    notes = vars(storage)
+    notes["disc_uses"] = uses = notes.get("disc_uses", isinstance(tensor, torch.nn.Parameter)) + 1
+    if uses != 2:
+        return
+    start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    mapping = next((m for m in mappings() if m.start <= start and end <= m.end), None)
+    if mapping is None or not hasattr(storage, "_swap_data_ptr_"):
+        log.info("A misaligned %s tensor cannot be moved, so every call copies it", list(tensor.shape))
+        return
+    other = torch.UntypedStorage(storage.nbytes())
+    other.copy_(storage)
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    notes["disc_old_bytes"] = other  # a NumPy view or another thread may still read them
+    if not mapping.modified:
+        _release_pages(start, end)
+
+
+def _private_file_mappings() -> list[_FileMapping]:
+    smaps = Path("/proc/self/smaps")
+    found = _PRIVATE_FILE.findall(smaps.read_text(errors="replace")) if smaps.exists() else []
+    return [_FileMapping(int(start, 16), int(end, 16), dirty != "0") for start, end, dirty in found]
+
+
+def _release_pages(start: int, end: int) -> None:
+    """Stop holding a weight twice. The pages equal the file's, so a later read just maps them again."""
+    first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < last:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED)

@@ -1,0 +1,141 @@
+"""The one low-priority thread that compiles while calls go on."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from torch_disc.counters import count
+from torch_disc.errors import CompileError
+
+log = logging.getLogger(__name__)
+
+# Low enough to yield to the model, high enough to finish while the model keeps every core busy.
+NICENESS = 5
+EXIT_PATIENCE_SECONDS = 30
+
+
+class _Exiting(BaseException):
+    """Unwinds a job because the process is ending."""
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.jobs: collections.deque[Callable[[], None]] = collections.deque()  # the first is running
+        self.thread: threading.Thread | None = None
+        self.child: subprocess.Popen[bytes] | None = None
+        self.exiting = False
+
+    def submit(self, job: Callable[[], None]) -> None:
+        with self.changed:
+            if self.exiting:
+                return
+            count("pending_compiles")
+            self.jobs.append(job)
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._run, name="torch-disc-compiler", daemon=True)
+                self.thread.start()
+
+    def _run(self) -> None:
+        _lower_priority()
+        while True:
+            try:
+                self.jobs[0]()
+            except _Exiting:
+                log.debug("Abandoned a background compile at exit")
+            except Exception:
+                log.exception("A background compile failed")
+            with self.changed:
+                count("pending_compiles", -1)
+                self.jobs.popleft()
+                if self.exiting or not self.jobs:
+                    self.thread = None
+                    self.changed.notify_all()
+                    return
+
+    def stop(self) -> None:
+        # A thread that is inside jaxlib when the interpreter ends can abort the process.
+        with self.changed:
+            self.exiting = True
+            if self.child is not None:
+                self.child.kill()
+        self.wait(EXIT_PATIENCE_SECONDS)
+
+    def wait(self, timeout: float | None) -> bool:
+        with self.changed:
+            return self.changed.wait_for(lambda: self.thread is None, timeout)
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # elsewhere a priority belongs to the whole process
+        try:
+            os.nice(NICENESS)
+        except OSError as error:
+            log.info("The compiler thread keeps its normal priority: %s", error)
+
+
+_worker = _Worker()
+
+
+def submit(job: Callable[[], None]) -> None:
+    _worker.submit(job)
+
+
+def wait_for_compiles(timeout: float | None = None) -> bool:
+    """Wait until nothing is compiling in the background. False if `timeout` seconds pass first."""
+    return _worker.wait(timeout)
+
+
+def in_background() -> bool:
+    return threading.current_thread() is _worker.thread
+
+
+def pause() -> None:
+    """Call often in long Python work: each op of the running model waits for the GIL, up to 5 ms."""
+    if in_background():
+        if _worker.exiting:
+            raise _Exiting
+        time.sleep(0)
+
+
+def run_compiler(command: Sequence[str], request: bytes) -> bytes:
+    """The output of a compiler process. In the background it inherits the priority, and ends at exit."""
+    pipe = subprocess.PIPE
+    try:
+        # In its own process group, Ctrl-C on the terminal does not look like a failed compile.
+        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+    except OSError as error:
+        raise CompileError(f"Could not start {command[0]}: {error}") from error
+    with child:
+        try:
+            if in_background():
+                with _worker.changed:
+                    _worker.child = child
+            pause()
+            output, errors = child.communicate(request)
+        finally:
+            child.kill()
+    pause()
+    if child.returncode:
+        raise CompileError(
+            errors.decode(errors="replace").strip() or f"{command[0]} ended with status {child.returncode}"
+        )
+    return output
+
+
+def _forget_worker() -> None:
+    global _worker
+    count("pending_compiles", -len(_worker.jobs))
+    _worker = _Worker()
+
+
+atexit.register(lambda: _worker.stop())
+os.register_at_fork(after_in_child=_forget_worker)

@@ -1,0 +1,88 @@
+"""XLA, through any PJRT client."""
+
+from __future__ import annotations
+
+import abc
+import os
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from torch_disc.errors import CompileError
+from torch_disc.runtime import pjrt
+from torch_disc.runtime.accelerators.base import Accelerator
+from torch_disc.specs import Executable, Program, Target, TensorSpec
+
+# Otherwise XLA drops the rounding of a cast that the user wrote.
+FLAGS = {"xla_allow_excess_precision": False}
+
+Run = Callable[[list[pjrt.Buffer]], list[pjrt.Buffer]]
+
+
+class Link(abc.ABC):
+    """Joins a torch device to its PJRT device."""
+
+    def __init__(self, device: pjrt.Device, flags: pjrt.Flags) -> None:
+        self.device = device
+        self.flags = {**FLAGS, **flags}
+
+    def compile(self, stablehlo: str) -> bytes:
+        return self.device.compile(stablehlo, self.flags)
+
+    @abc.abstractmethod
+    def on_tensors(self, run: Run, program: Program) -> Executable:
+        """Turn a function on PJRT's buffers into one on torch's tensors."""
+
+
+def array_type(spec: TensorSpec) -> pjrt.ArrayType:
+    name = str(spec.dtype).removeprefix("torch.")
+    shape = tuple(size for size in spec.stored_shape if size is not None)
+    return pjrt.ArrayType(shape, np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name))
+
+
+class XlaExecutable:
+    def __init__(self, link: Link, binary: bytes, program: Program) -> None:
+        self._loaded = link.device.load(binary, link.flags)
+        outputs = [(array_type(spec), spec.memory) for spec in program.outputs]
+        self._run = link.on_tensors(link.device.runner(self._loaded, outputs), program)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self._run(inputs)
+
+    def optimized_text(self) -> str:
+        return pjrt.optimized_hlo(self._loaded)
+
+    def temporary_bytes(self) -> int:
+        return pjrt.temporary_bytes(self._loaded)
+
+
+class XlaCompiler:
+    def __init__(self, accelerator: Accelerator, device: torch.device) -> None:
+        self._link = accelerator.link(device)
+        flags = {**self._link.flags, "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
+        self.target = Target(
+            accelerator=accelerator.name,
+            compiler="xla",
+            version=f"jaxlib {pjrt.VERSION}",
+            hardware=accelerator.fingerprint(device),
+            devices=(str(device),),
+            threads=accelerator.threads(),
+            flags=tuple(sorted((name, str(value)) for name, value in flags.items())),
+        )
+
+    def compile(self, program: Program) -> bytes:
+        try:
+            return self._link.compile(program.stablehlo)
+        except pjrt.Error as error:
+            raise CompileError(f"XLA rejected the module: {error}") from error
+
+    def load(self, binary: bytes, program: Program) -> Executable:
+        try:
+            return XlaExecutable(self._link, binary, program)
+        except pjrt.Error as error:
+            raise CompileError(f"XLA could not load the executable: {error}") from error
+
+
+create = XlaCompiler

@@ -1,0 +1,146 @@
+"""Every private jaxlib call.
+
+This module imports neither `jax`, which takes over a second, nor `torch`: run as a script, it is
+the process that compiles for the CPU in the background.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxlib import _jax, utils, version, xla_client
+
+VERSION: str = version.__version__
+HOST_ALIGNMENT = 64  # the CPU client silently copies anything less aligned
+
+Buffer = Any
+Flags = Mapping[str, bool | int | float | str]
+Error = _jax.JaxRuntimeError
+
+_environment_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """All that jaxlib reads of a jax.core.ShapedArray."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    weak_type: bool = False
+
+
+class _Address:
+    """Shows NumPy the memory at an address, without owning it."""
+
+    def __init__(self, address: int, array: ArrayType) -> None:
+        typestr = f"|V{array.dtype.itemsize}"
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": array.shape,
+            "typestr": typestr,
+            "version": 3,
+        }
+
+
+class Device:
+    """One device of a private PJRT client, which leaves the user's JAX alone."""
+
+    def __init__(self, client: Any, index: int = 0) -> None:
+        self.client = client
+        self.handle = client.local_devices()[index]
+        self._devices = _jax.DeviceList((self.handle,))
+        self._shardings: dict[str, Any] = {}
+
+    def _sharding(self, memory: str = "device") -> Any:
+        if memory not in self._shardings:
+            kind = None if memory == "device" else memory
+            whole = xla_client.HloSharding.replicate()
+            self._shardings[memory] = _jax.GSPMDSharding([self.handle], whole, memory_kind=kind)
+        return self._shardings[memory]
+
+    def fingerprint(self) -> str:
+        """Follows the instruction set that XLA compiles for."""
+        return str(xla_client.get_topology_for_devices([self.handle]).fingerprint())
+
+    def _options(self, flags: Flags) -> Any:
+        options = _jax.CompileOptions()
+        options.env_option_overrides = list(flags.items())
+        options.device_assignment = _jax.DeviceAssignment.create(np.array([[self.handle.id]]))
+        return options
+
+    def compile(self, stablehlo: str | bytes, flags: Flags) -> bytes:
+        return self.client.compile_and_load(stablehlo, [self.handle], self._options(flags)).serialize()
+
+    def load(self, binary: bytes, flags: Flags) -> Any:
+        return self.client.deserialize_executable(binary, self._devices, self._options(flags))
+
+    def runner(
+        self, loaded: Any, outputs: Sequence[tuple[ArrayType, str]]
+    ) -> Callable[[list[Buffer]], list[Buffer]]:
+        """How to execute, given each output's type and memory kind."""
+        handlers = [
+            _jax.array_result_handler(array, self._sharding(memory), True, True) for array, memory in outputs
+        ]
+        execute = loaded.execute_sharded
+        return lambda inputs: execute(inputs).consume_with_handlers(handlers)
+
+    def wrap_host_memory(self, address: int, array: ArrayType) -> Buffer:
+        """A buffer that reads whatever lies at an aligned address when it is used."""
+        view = np.asarray(_Address(address, array)).view(array.dtype)
+        zero_copy = _jax.HostBufferSemantics.ZERO_COPY
+        return _jax.batched_device_put(
+            array, self._sharding(), [view], [self.handle], True, False, zero_copy, True
+        )
+
+
+to_dlpack: Callable[..., Any] = _jax.buffer_to_dlpack_managed_tensor
+
+
+def optimized_hlo(loaded: Any) -> str:
+    return loaded.get_hlo_text()
+
+
+def temporary_bytes(loaded: Any) -> int:
+    return loaded.get_compiled_memory_stats().temp_size_in_bytes
+
+
+def _quiet() -> None:
+    # Importing jax would do the same. Without it, creating a client prints progress lines.
+    if "jax" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
+        utils.absl_set_min_log_level(1)
+
+
+def cpu_device(threads: int) -> Device:
+    """Synchronous, since otherwise an input changed after the call would corrupt the result."""
+    _quiet()
+    with _environment_lock:
+        previous = os.environ.get("PJRT_NPROC")
+        os.environ["PJRT_NPROC"] = str(threads)
+        try:
+            return Device(xla_client.make_cpu_client(asynchronous=False, num_devices=1))
+        finally:
+            if previous is None:
+                del os.environ["PJRT_NPROC"]
+            else:
+                os.environ["PJRT_NPROC"] = previous
+
+
+def cpu_compile_request(stablehlo: str, flags: Flags, threads: int) -> tuple[list[str], bytes]:
+    """A command that writes the executable to its output, and the input to give it."""
+    return [sys.executable, "-P", __file__], pickle.dumps((stablehlo, dict(flags), threads))
+
+
+def _serve_request() -> None:
+    stablehlo, flags, threads = pickle.load(sys.stdin.buffer)
+    sys.stdout.buffer.write(cpu_device(threads).compile(stablehlo, flags))
+
+
+if __name__ == "__main__":
+    _serve_request()

@@ -1,0 +1,22 @@
+"""The entry point of torch.compile(backend="disc")."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from torch_disc.capture import capture
+from torch_disc.options import Options
+
+
+def disc(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Trace one of Dynamo's graphs to ATen. Each ATen graph goes on in CompiledGraph when it is called."""
+    return capture(module, example_inputs, Options.parse(mode, options))

@@ -1,0 +1,68 @@
+"""One ATen graph, from placement to a callable."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch_disc.codegen import python_function
+from torch_disc.lowering.graph import Graph, Node, Var
+from torch_disc.lowering.in_place import write_in_place
+from torch_disc.options import Options
+from torch_disc.partition import partition
+from torch_disc.placement import Decision, Site, account, place
+from torch_disc.region import Region
+from torch_disc.runtime.accelerators import Accelerator
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Plan:
+    decisions: Mapping[Node, Decision]
+    steps: Graph  # calls of Regions, and the ATen ops between them
+    run: Callable[[list[Any]], Any]
+
+
+class CompiledGraph:
+    """Planned at its first call, so that errors reach the user as they are, and not wrapped by Dynamo."""
+
+    _boxed_call = True  # AOTAutograd passes a list, which is emptied to free inputs early
+
+    def __init__(self, graph: Graph, options: Options, role: str = "inference") -> None:
+        self.graph = graph
+        self.options = options
+        self.role = role  # inference, forward or backward
+        self.name = f"{role}_{next(_numbers)}"
+        self._plan: Plan | None = None
+        self._revision = -1
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        return self.plan().run(inputs)
+
+    def plan(self) -> Plan:
+        if self._plan is None or self._revision != Accelerator.revision:
+            with self._lock:
+                revision = Accelerator.revision
+                if self._plan is None or self._revision != revision:
+                    self._plan, self._revision = self._make_plan(), revision
+        return self._plan
+
+    def _make_plan(self) -> Plan:
+        graph = write_in_place(self.graph)
+        decisions = place(graph, self.options)
+        account(decisions, self.options)
+        steps = partition(graph, decisions, self._region_factory())
+        return Plan(decisions, steps, python_function(steps, self.name, boxed=True))
+
+    def _region_factory(self) -> Callable[[Graph, Site], Region]:
+        # Dynamo's guards cover a forward's inputs, while hooks can change what a backward gets.
+        guarded = set() if self.role == "backward" else {x for x in self.graph.inputs if isinstance(x, Var)}
+        numbers = itertools.count()
+        return lambda body, site: Region(
+            f"{self.name}.region_{next(numbers)}", body, site, self.options, guarded
+        )

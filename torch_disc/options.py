@@ -1,0 +1,49 @@
+"""The `mode` and `options` of torch.compile."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch_disc.errors import ConfigurationError
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+COMPILERS = ("xla", "iree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    fallback: bool = True
+    blocking: bool = False
+    compiler: str | None = None
+    verify: bool = False
+    cache_dir: str | None = None
+    mode: str = "default"
+
+    @classmethod
+    def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
+        given = dict(options or {})
+        defaults = {field.name: field.default for field in dataclasses.fields(cls) if field.name != "mode"}
+        for name, value in given.items():
+            if name not in defaults:
+                raise ConfigurationError(f"Unknown option {name!r}. The options are: {', '.join(defaults)}.")
+            if isinstance(defaults[name], bool) and not isinstance(value, bool):
+                raise ConfigurationError(f"The option {name!r} is {value!r}. Set it to True or False.")
+        if mode is not None and mode not in MODES:
+            raise ConfigurationError(f"Unknown mode {mode!r}. The modes are: {', '.join(MODES)}.")
+        if given.get("compiler") not in (None, *COMPILERS):
+            raise ConfigurationError(
+                f"Unknown compiler {given['compiler']!r}. The compilers are: {', '.join(COMPILERS)}."
+            )
+        if (folder := given.get("cache_dir")) is not None:
+            if not isinstance(folder, str | os.PathLike):
+                raise ConfigurationError(f"The option 'cache_dir' is {folder!r}. Set it to a path.")
+            given["cache_dir"] = os.fspath(folder)
+        return cls(**given, mode=mode or "default")
+
+    @property
+    def waits_for_compiler(self) -> bool:
+        """Running ATen in the meantime would be a fallback."""
+        return self.blocking or not self.fallback

@@ -1,0 +1,124 @@
+"""Groups neighbouring compiled nodes into regions, with ATen's steps in program order between them.
+
+Views cross no boundary. A region repeats the views that it reads, and returns only bases; ATen
+repeats the views that it or the caller needs. So aliasing is eager's, and no view is ever copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_disc.lowering.graph import Graph, Node, Var, leaves
+from torch_disc.lowering.in_place import written_by
+from torch_disc.lowering.shapes import Size, symbols_of
+from torch_disc.placement import Decision, Kind, Site
+
+
+@dataclass
+class _Group:
+    site: Site
+    nodes: dict[Node, None] = field(default_factory=dict)  # an ordered set
+
+
+class _Scheduler:
+    """Keeps one group open for as long as it can: ATen's steps go before it, or wait until after it."""
+
+    def __init__(self, decisions: Mapping[Node, Decision]) -> None:
+        self.decisions = decisions
+        self.producers: dict[Var, Node] = {}
+        self.steps: list[Node | _Group] = []
+        self.group: _Group | None = None
+        self.waiting: list[Node] = []
+        self.unready: set[Any] = set()  # the Vars and symbols that waiting steps define or write
+        self.aten_views: set[Node] = set()
+
+    def add(self, node: Node) -> None:
+        decision = self.decisions[node]
+        self.producers.update(dict.fromkeys(node.outputs, node))
+        if decision.kind is Kind.COMPILED:
+            assert decision.site is not None
+            self._add_compiled(node, decision.site)
+        elif decision.kind is not Kind.VIEW:
+            self.add_views(node.inputs)
+            self._add_aten(node)
+
+    def _view(self, var: Var) -> Node | None:
+        node = self.producers.get(var)
+        return node if node and self.decisions[node].kind is Kind.VIEW else None
+
+    def _with_views(self, node: Node, site: Site) -> list[Node]:
+        nodes = []
+        for var in node.inputs:
+            view = self._view(var)
+            if view and self.decisions[view].site == site:
+                nodes += self._with_views(view, site)
+            else:
+                self.add_views([var])  # another compiler's view may have no lowering here
+        return [*nodes, node]
+
+    def _add_compiled(self, node: Node, site: Site) -> None:
+        nodes = self._with_views(node, site)
+        made = {var for n in nodes for var in n.outputs}
+        needs = {var for n in nodes for var in n.inputs if var not in made}.union(*(n.symbols for n in nodes))
+        if self.group and (self.group.site != site or needs & self.unready):
+            self.close()
+        self.group = self.group or _Group(site)
+        self.group.nodes.update(dict.fromkeys(nodes))
+
+    def add_views(self, variables: Iterable[Var]) -> None:
+        for var in variables:
+            if (view := self._view(var)) and view not in self.aten_views:
+                self.aten_views.add(view)
+                self.add_views(view.inputs)
+                self._add_aten(view)
+
+    def _add_aten(self, node: Node) -> None:
+        written = written_by(node)
+        computed = (self.producers.get(var) for var in node.inputs if not self._view(var))
+        if self.group and (
+            self.waiting or written or any(producer in self.group.nodes for producer in computed)
+        ):
+            self.waiting.append(node)
+            self.unready.update(node.outputs, node.defines, written)
+        else:
+            self.steps.append(node)
+
+    def close(self) -> None:
+        self.steps += [self.group, *self.waiting] if self.group else []
+        self.group, self.waiting, self.unready = None, [], set()
+
+
+def partition(
+    graph: Graph, decisions: Mapping[Node, Decision], make_region: Callable[[Graph, Site], Callable[..., Any]]
+) -> Graph:
+    """An equal graph, in which each group of compiled nodes is one call of a region."""
+    scheduler = _Scheduler(decisions)
+    for node in graph.nodes:
+        scheduler.add(node)
+    scheduler.close()
+    scheduler.add_views(leaves(graph.outputs, Var))
+
+    steps: list[Node] = []
+    live = set(leaves(graph.outputs, Var))
+    bodies: dict[int, Graph] = {}
+    for index, step in reversed(list(enumerate(scheduler.steps))):
+        if isinstance(step, _Group):
+            bodies[index] = _body(list(step.nodes), live)
+        live.update(leaves(bodies[index].inputs, Var) if isinstance(step, _Group) else step.inputs)
+    for index, step in enumerate(scheduler.steps):
+        if isinstance(step, _Group):
+            body = bodies[index]
+            step = Node(make_region(body, step.site), body.inputs, {}, body.outputs)
+        steps.append(step)
+    return Graph(graph.inputs, tuple(steps), graph.outputs, graph.constants)
+
+
+def _body(nodes: list[Node], live: set[Var]) -> Graph:
+    made = {var for node in nodes for var in node.outputs}
+    tensors = dict.fromkeys(var for node in nodes for var in node.inputs if var not in made)
+    outputs = [var for node in nodes if not node.is_view for var in node.outputs if var in live]
+    in_layouts = symbols_of(step for var in outputs for step in (*var.tensor.strides, var.tensor.offset))
+    symbols = sorted(in_layouts.union(*(node.symbols for node in nodes)), key=str)
+    return Graph((*tensors, *map(Size, symbols)), tuple(nodes), tuple(outputs))
