@@ -68,7 +68,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
                 continue
             if node.target is aten.lift_fresh_copy.default and args[0] in constants:
                 args = (constants[args[0]],)  # a literal: nobody else holds it, so it cannot change
-            source = _source(node.meta.get("stack_trace") or "")
+            source = source_of(node.meta.get("stack_trace") or "")
             nodes.append(
                 Node(
                     node.target,
@@ -138,7 +138,7 @@ def _access(key: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _source(stack_trace: str) -> Source | None:
+def source_of(stack_trace: str) -> Source | None:
     """The innermost frame outside PyTorch, if there is one."""
     frames = [Source(file, int(line), function) for file, line, function in _FRAME.findall(stack_trace)]
     outside = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
