@@ -60,7 +60,7 @@ class Outcome:
 
 # Children fork from a server that has imported torch, and has neither compiled nor cached anything.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["torch_disc.runtime.cache.executables", "torch._dynamo", "pytest"])
+processes.set_forkserver_preload(["torch_disc.backend", "pytest"])
 
 
 class Child:

@@ -2,30 +2,77 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 
 from torch_disc.compiled_graph import CompiledGraph
 from torch_disc.counters import count
 from torch_disc.lowering.decompositions import decompositions
 from torch_disc.lowering.importer import import_graph
 from torch_disc.options import Options
+from torch_disc.runtime.cache.store import open_store
+from torch_disc.warm_start.traces import GraphCode, cached_trace
 
 
 def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    def compiler(role: str) -> Callable[[fx.GraphModule, Sequence[Any]], CompiledGraph]:
-        return lambda aten_module, _: CompiledGraph(import_graph(aten_module), options, role)
+    if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # as from compiled autograd
+        return flatten_graph_inputs(module, example_inputs, functools.partial(capture, options=options))
 
-    count("traces")
-    return aot_autograd(
-        inference_compiler=compiler("inference"),
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    def prepare(code: GraphCode) -> GraphCode:
+        code.run = CompiledGraph(code.graph, options, code.role)
+        return code
+
+    def forward(role: str) -> Any:
+        def compile_graph(aten_module: fx.GraphModule, _: Sequence[Any]) -> GraphCode:
+            count("traces")
+            return prepare(GraphCode(import_graph(aten_module), role))
+
+        return SerializableAOTDispatchCompiler(GraphCode, compile_graph)
+
+    # A backward can be compiled, and is run, while Dynamo watches the user's code.
+    @torch.compiler.disable
+    def backward(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        _keep_saved_tensors()
+        return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module), "backward")))
+
+    keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
+    with cached_trace(module, open_store(options.cache_dir), keyed_options, prepare):
+        compiled = aot_module_simplified(
+            module,
+            example_inputs,
+            inference_compiler=forward("inference"),
+            fw_compiler=forward("forward"),
+            bw_compiler=backward,
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=_LazyDecompositions(),  # type: ignore[arg-type]
+            keep_inference_input_mutations=True,
+        )
+    return torch.compiler.disable(compiled)
+
+
+class _LazyDecompositions(UserDict[Any, Callable[..., Any]]):
+    """The table takes a fifth of a second to build, and a cached trace never reads it."""
+
+    def __init__(self) -> None:
+        pass
+
+    @functools.cached_property
+    def data(self) -> dict[Any, Callable[..., Any]]:  # type: ignore[override]
+        return decompositions()
+
+
+def _keep_saved_tensors() -> None:
+    """AOTAutograd refuses `retain_graph=True` if the backward may overwrite them, which ours never does."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs.clear()

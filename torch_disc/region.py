@@ -21,7 +21,6 @@ from torch_disc.counters import count, tally
 from torch_disc.errors import CompileError, DiscWarning, UnsupportedError
 from torch_disc.lowering.builder import Sizes
 from torch_disc.lowering.graph import Graph, Var, leaves
-from torch_disc.lowering.module import lower
 from torch_disc.lowering.shapes import NeedsStaticSizes, Size, symbols_of
 from torch_disc.options import Options
 from torch_disc.placement import Site
@@ -29,6 +28,7 @@ from torch_disc.runtime import background, forking
 from torch_disc.runtime.cache import load_or_compile
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.runtime.dispatch import Launcher, Layout
+from torch_disc.warm_start.programs import load_or_lower
 
 log = logging.getLogger(__name__)
 
@@ -173,12 +173,13 @@ class Region:
     def _build(self, variant: Variant, compiler: Compiler) -> None:
         """Load a variant, or else lower the region's reach, or else record its failure."""
         try:
-            program = lower(
+            program = load_or_lower(
                 self.body,
                 self._sizes(variant),
                 self.site.capabilities,
                 self.site.device,
                 pause=background.pause,
+                cache_dir=self.options.cache_dir,
             )
             executable = load_or_compile(program, compiler, self.options.cache_dir)
         except NeedsStaticSizes as need:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import filelock
 
+from torch_disc.runtime import background
 from torch_disc.runtime.cache.folder import Folder, Name
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ def _wait(lock: filelock.BaseFileLock, deadline: float) -> bool:
             lock.acquire(timeout=0)
             return True
         except filelock.Timeout:
+            background.pause()
             time.sleep(_POLL_SECONDS)
         with contextlib.suppress(FileNotFoundError):  # released just now
             if (latest := os.stat(lock.lock_file).st_mtime_ns) != stamp:

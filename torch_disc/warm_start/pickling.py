@@ -1,0 +1,65 @@
+"""Pickles that hold Graphs. They are read only from entries whose checksum has been verified."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import operator
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_disc.lowering.graph import Source
+
+
+def dumps(value: Any, sources: Sequence[Source]) -> bytes:
+    """Store each Source as its position in `sources`, so that `loads` can supply today's lines."""
+    file = io.BytesIO()
+    with _disable_current_modes():
+        _Pickler(file, sources).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes, sources: Sequence[Source]) -> Any:
+    with _disable_current_modes():  # literals are real tensors, even under a fake mode
+        return _Unpickler(io.BytesIO(data), sources).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, sources: Sequence[Source]) -> None:
+        super().__init__(file, protocol=5)
+        self._positions = {source: position for position, source in enumerate(sources)}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Source):
+            return _source_at, (self._positions.get(value),)
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _operator, (str(value),)
+        if isinstance(value, torch._ops.HigherOrderOperator):
+            return _operator, (f"higher_order.{value.name()}", type(value).__module__)
+        if isinstance(value, torch._subclasses.FakeTensor | torch.SymInt):
+            raise pickle.PicklingError(f"a {type(value).__name__} belongs to one trace")
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, sources: Sequence[Source]) -> None:
+        super().__init__(file)
+        self._sources = dict(enumerate(sources))
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._sources.get if found is _source_at else found
+
+
+def _source_at(position: int | None) -> Source | None:
+    """Stands for the unpickler's own table."""
+    raise pickle.UnpicklingError("Read this pickle with torch_disc.warm_start.pickling.loads.")
+
+
+def _operator(name: str, defining_module: str = "torch") -> Any:
+    importlib.import_module(defining_module)
+    return operator.attrgetter(name)(torch.ops)

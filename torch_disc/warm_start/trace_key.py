@@ -1,0 +1,172 @@
+"""Everything that decides what AOTAutograd makes of a Dynamo graph.
+
+torch's own key is Inductor's: it hashes all of torch's source and Inductor's settings, which is slow, and
+leaves out storage offsets, annotations and the definitions of custom operators, which is not enough.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torch_disc.lowering.importer import source_of
+from torch_disc.lowering.registry import rules
+from torch_disc.warm_start.fingerprint import Fingerprint, Uncacheable, digest, is_versioned
+
+# What these do is all in their arguments and subgraphs. Others look things up in side tables.
+_SELF_CONTAINED = {
+    *("cond", "while_loop", "scan", "map_impl", "associative_scan", "autograd_function_apply"),
+    *("tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled"),
+}
+_TRACED_META = ("custom", "recompute", "partitioner_tag")
+_TRACED_DISPATCH_KEYS = ("Autograd", "Autocast", "CompositeImplicit", "Functionalize", "ADInplaceOrView")
+
+
+class TraceFingerprint(Fingerprint):
+    def __init__(self) -> None:
+        super().__init__()
+        self._nodes: dict[fx.Node, str] = {}
+        self._storages: dict[int, int] = {}
+
+    def parts(
+        self, module: fx.GraphModule, fake_inputs: Sequence[Any], shapes: ShapeEnv, settings: Any
+    ) -> dict[str, str]:
+        """The named parts of the key. Raises Uncacheable if no key would be sound."""
+        _require_stock_operators()
+        devices = {x.device for x in fake_inputs if isinstance(x, torch.Tensor)}
+        parts = {
+            "graph": module,
+            "inputs": fake_inputs,
+            "shapes": _known_about_shapes(shapes),
+            "settings": settings,
+            "state": _global_state(),
+            "versions": (str(torch.__version__), torch.version.git_version, sys.version_info[:2]),
+            # The choice of a kernel, and so of its output's strides, follows the hardware.
+            "hardware": (torch.backends.cpu.get_cpu_capability(), set(map(_gpu_name, devices))),
+            # What has no rule is decomposed.
+            "rules": {str(op) for op in rules() if isinstance(op, torch._ops.OpOverload)},
+        }
+        return {name: digest(self.describe(value)) for name, value in parts.items()}
+
+    def describe(self, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return self._nodes[value]
+        if isinstance(value, fx.GraphModule):
+            if value.meta.get("_checkpoint_context_fn") is not None:
+                raise Uncacheable("the code of its checkpointing policy may change")
+            return "graph" + self.describe([self._node(value, node) for node in value.graph.nodes])
+        if isinstance(value, torch.Tensor):
+            return self._input(value)
+        return super().describe(value)
+
+    def operator(self, op: Any) -> str:
+        if isinstance(op, torch._ops.HigherOrderOperator) and op.name() not in _SELF_CONTAINED:
+            raise Uncacheable(f"{op.name()} may depend on more than its arguments")
+        return super().operator(op)
+
+    def _node(self, module: fx.GraphModule, node: fx.Node) -> str:
+        """Nodes go by position: their names follow the user's variables."""
+        self._nodes[node] = f"%{len(self._nodes)}"
+        target: Any = node.target
+        if node.op == "placeholder":
+            target = None
+        elif node.op in ("get_attr", "call_module"):
+            target = operator.attrgetter(target)(module)
+            if not isinstance(target, fx.GraphModule):
+                raise Uncacheable(f"it holds on to a {type(target).__name__}, {node.target}")
+        elif not isinstance(target, torch._ops.HigherOrderOperator):
+            try:
+                check_node_safe(node)  # knows which of torch's Python functions read hidden state
+            except BypassAOTAutogradCache as error:
+                raise Uncacheable(f"{target!r} may depend on more than its arguments") from error
+        meta = [node.meta.get(name) for name in _TRACED_META]
+        line = self.line(source_of(node.meta.get("stack_trace") or ""))
+        return self.describe((node.op, target, node.args, node.kwargs, meta, line))
+
+    def _input(self, x: torch.Tensor) -> str:
+        if type(x) is not FakeTensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
+            raise Uncacheable(f"it takes a {type(x).__name__} that is not a plain dense tensor")
+        storage = self._storages.setdefault(x.untyped_storage()._cdata, len(self._storages))
+        layout = (x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), storage, x._is_view())
+        autograd = (x.requires_grad, x.is_leaf, x.is_leaf and getattr(x, "grad_dtype", None))
+        flags = (x.is_conj(), x.is_neg(), x.is_inference(), isinstance(x, torch.nn.Parameter))
+        # A Python float arrives as a tensor that remembers its symbol.
+        return "tensor" + self.describe((layout, autograd, flags, x.item_memo, x.constant is None))
+
+
+def require_plain_context(module: fx.GraphModule) -> None:
+    context = TracingContext.try_get()
+    if context is None or context.fake_mode is None or context.fake_mode.shape_env is None:
+        raise Uncacheable("Dynamo did not make it")
+    obstacles = {
+        "torch's caches are disabled": torch.compiler.config.force_disable_caches,
+        "it is being precompiled": torch._dynamo.config.caching_precompile,
+        "it is one of DDP's buckets": context.fakify_first_call or context.ddp_optimizer_ctx is not None,
+        "compiled autograd made it": torch._dynamo.compiled_autograd.in_compiled_autograd_region,
+        "it runs under saved-tensor hooks": hasattr(module, "saved_tensors_hooks_pack_0"),
+        "it runs under a functorch transform": torch._C._are_functorch_transforms_active(),
+        "it runs under forward-mode AD": torch.autograd.forward_ad._current_level >= 0,
+        "it runs under a dispatch mode": any(
+            not mode.is_infra_mode()
+            for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        ),
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise Uncacheable(reason)
+
+
+def _require_stock_operators() -> None:
+    for op, function in decomposition_table.items():
+        if getattr(op, "namespace", None) == "aten" and not is_versioned(function):
+            raise Uncacheable(f"the decomposition registered for {op} may change")
+    for registration in list(torch.library._impls):
+        namespace, name, dispatch_key = registration.split("/")
+        if namespace == "aten" and dispatch_key.startswith(_TRACED_DISPATCH_KEYS):
+            raise Uncacheable(f"the {dispatch_key} kernel registered for aten.{name} may change")
+
+
+def _known_about_shapes(shapes: ShapeEnv) -> Any:
+    """A trace relies on these facts without guarding on them again."""
+    return (
+        {guard.expr for guard in shapes.guards},
+        {check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks},
+        set(shapes.replacements.items()),
+        {(symbol, str(bounds)) for symbol, bounds in shapes.var_to_range.items()},
+        repr(shapes.settings),
+    )
+
+
+def _global_state() -> Any:
+    backends, attention = torch.backends, torch.backends.cuda
+    return (
+        # Grad mode, autocast, determinism, the default dtype, matmul precision and the thread count.
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_device(),
+        torch.is_anomaly_enabled(),
+        torch._C._is_view_replay_enabled(),
+        torch.utils.deterministic.fill_uninitialized_memory,
+        (backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()),
+        (backends.opt_einsum.is_available(), backends.opt_einsum.enabled, backends.opt_einsum.strategy),
+        (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled(), attention.cudnn_sdp_enabled()),
+        (attention.math_sdp_enabled(), attention.fp16_bf16_reduction_math_sdp_allowed()),
+        torch._C._get_sdp_priority_order(),
+        torch.compiler.config.cache_key_tag,
+        shapes_config.save_config_portable(),
+    )
+
+
+def _gpu_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
