@@ -2,13 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from torch._decomp import core_aten_decompositions
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from torch_disc.lowering.registry import rules
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+aten = torch.ops.aten
+
+# PyTorch's decompositions that we take beyond its core table. Each has passed the OpInfo sweep.
+_BEYOND_CORE = """
+    _adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
+    _log_softmax _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _softmax addmv as_strided_copy as_strided_scatter
+    batch_norm_backward constant_pad_nd diagonal diagonal_scatter dist elu flip grid_sampler_2d lcm ldexp
+    linalg_vector_norm narrow_copy native_group_norm native_layer_norm permute_copy repeat
+    rrelu_with_noise_backward slice_scatter tril_indices triu_indices unbind_copy unfold
+    upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d view_copy
+"""
+
+_OWN: dict[Any, Callable[..., Any]] = {}
+
+
+def decomposes(*ops: Any) -> Callable[[F], F]:
+    """Register a function of tensors as the rewrite of these overloads, in place of PyTorch's.
+
+    It gets the arguments as they were passed, and may return NotImplemented to keep the op.
+    """
+
+    def register(function: F) -> F:
+        _OWN.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@functools.cache
+def _pytorch_decompositions() -> dict[Any, Callable[..., Any]]:
+    # The public core_aten_decompositions() spends 0.15 s on adding the composite ops, which
+    # AOTAutograd expands in any case.
+    beyond = [getattr(aten, name) for name in _BEYOND_CORE.split()]
+    return {**_core_aten_decompositions_post_autograd(), **get_decompositions(beyond)}
+
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return {op: function for op, function in core_aten_decompositions().items() if op not in rules()}
+    lowered = rules()
+    return {op: function for op, function in _pytorch_decompositions().items() if op not in lowered} | _OWN

@@ -37,6 +37,12 @@ def opmath(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def precise(dtype: torch.dtype, available: frozenset[torch.dtype]) -> torch.dtype:
+    """The double-precision type of the same kind, if the compiler has it."""
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    return wide if wide in available else opmath(dtype)
+
+
 def lowest(dtype: torch.dtype) -> bool | int | float:
     if dtype == torch.bool:
         return False

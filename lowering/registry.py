@@ -127,7 +127,7 @@ def has_complex_input(node: Node) -> str | None:
 
 def _promote(b: Builder, arguments: list[Any], kind: Promote, result: torch.dtype) -> list[Any]:
     operands = [x for x in arguments if isinstance(x, Value | bool | int | float | complex | Size)]
-    common = result if kind is Promote.DEFAULT else _result_type(operands)
+    common = result if kind is Promote.DEFAULT else common_dtype(operands)
 
     def promote(x: Any) -> Any:
         if not any(x is operand for operand in operands):
@@ -140,7 +140,7 @@ def _promote(b: Builder, arguments: list[Any], kind: Promote, result: torch.dtyp
     return list(map(promote, arguments))
 
 
-def _result_type(operands: list[Any]) -> torch.dtype:
+def common_dtype(operands: list[Any]) -> torch.dtype:
     def stand_in(x: Any) -> Any:
         if isinstance(x, Value):
             return torch.empty((1,) * min(x.rank, 1), dtype=x.dtype, device="meta")

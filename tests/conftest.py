@@ -39,17 +39,21 @@ def fresh_torch():
 @pytest.fixture(scope="session", autouse=True)
 def poisoned_padding():
     """Fill the padding of bucketed inputs with values that would show in any result they reached."""
-    import torch
-
+    from support import poisoned_buffer
     from torch_disc.runtime import dispatch
 
-    def padded_buffer(spec, shape):
-        is_inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
-        poison = (
-            float("nan") if is_inexact else True if spec.dtype == torch.bool else torch.iinfo(spec.dtype).max
-        )
-        return torch.full(shape, poison, dtype=spec.dtype, device=spec.device)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "padded_buffer", padded_buffer)
+        patch.setattr(dispatch, "padded_buffer", poisoned_buffer)
         yield
+
+
+# pytest attaches a handler to every logger that does not propagate, which turns torch's slow tracing on.
+@pytest.fixture(scope="session", autouse=True)
+def no_structured_trace():
+    import logging
+
+    import torch  # noqa: F401
+
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate, trace.handlers = True, []
+    trace.setLevel(logging.WARNING)

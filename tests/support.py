@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -69,3 +70,37 @@ def assert_gradients_lowered(function, *arguments, dynamic=False, **tolerances):
         got = with_gradients(compile_whole(function, dynamic=dynamic), *arguments)
     assert change.executions >= 2, "forward and backward did not both run in compiled code"
     assert_same(got, want, **tolerances)
+
+
+def assert_padded(function, *arguments, **tolerances):
+    """`function` gives eager's result from a bucket's executable. Sizes should be 5 or more, and not round."""
+    with counting() as change:
+        assert_lowered(function, *arguments, dynamic=True, **tolerances)
+    assert change.tiers["bucket"] > 0 and not change.tiers["exact"], "a rule needed static sizes"
+
+
+def joined(function):
+    """Flattens the several results of `function` into one, so that one backward pass covers them all."""
+    return lambda *arguments: torch.cat([result.flatten() for result in function(*arguments)])
+
+
+def assert_same_error(function, good, bad):
+    """Compiled code raises eager's exception type on `bad`, changes no input, and still works on `good`."""
+    torch._dynamo.reset()
+    compiled = compile_whole(function)
+    assert_same(compiled(*cloned(good)), function(*cloned(good)))
+    with pytest.raises(Exception) as want:
+        function(*cloned(bad))
+    passed = cloned(bad)
+    with counting() as change, pytest.raises(want.type) as got:
+        compiled(*passed)
+    assert got.type is want.type and change.executions > 0
+    assert_same(passed, bad, rtol=0, atol=0)
+    assert_same(compiled(*cloned(good)), function(*cloned(good)))
+
+
+def poisoned_buffer(spec, shape):
+    """Stands in for `dispatch.padded_buffer`, with values that would show in any result they reached."""
+    is_inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
+    poison = float("nan") if is_inexact else True if spec.dtype == torch.bool else torch.iinfo(spec.dtype).max
+    return torch.full(shape, poison, dtype=spec.dtype, device=spec.device)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch._guards import TracingContext
 from torch_disc.compiled_graph import CompiledGraph
 from torch_disc.counters import count
 from torch_disc.lowering.decompositions import decompositions
+from torch_disc.lowering.generator import share_seeds
 from torch_disc.lowering.importer import import_graph
 from torch_disc.options import Options
 from torch_disc.runtime.cache.store import open_store
@@ -35,6 +35,8 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     def forward(role: str) -> Any:
         def compile_graph(aten_module: fx.GraphModule, _: Sequence[Any]) -> GraphCode:
             count("traces")
+            if role == "inference":
+                share_seeds(aten_module)
             return prepare(GraphCode(import_graph(aten_module), role))
 
         return SerializableAOTDispatchCompiler(GraphCode, compile_graph)
@@ -46,29 +48,24 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
         return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module), "backward")))
 
     keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
-    with cached_trace(module, open_store(options.cache_dir), keyed_options, prepare):
+    table = decompositions()
+    with cached_trace(module, open_store(options.cache_dir), keyed_options, table, prepare):
         compiled = aot_module_simplified(
             module,
             example_inputs,
             inference_compiler=forward("inference"),
             fw_compiler=forward("forward"),
             bw_compiler=backward,
-            partition_fn=min_cut_rematerialization_partition,
-            decompositions=_LazyDecompositions(),  # type: ignore[arg-type]
+            partition_fn=_partition,
+            decompositions=table,
             keep_inference_input_mutations=True,
         )
     return torch.compiler.disable(compiled)
 
 
-class _LazyDecompositions(UserDict[Any, Callable[..., Any]]):
-    """The table takes a fifth of a second to build, and a cached trace never reads it."""
-
-    def __init__(self) -> None:
-        pass
-
-    @functools.cached_property
-    def data(self) -> dict[Any, Callable[..., Any]]:  # type: ignore[override]
-        return decompositions()
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    share_seeds(joint)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _keep_saved_tensors() -> None:

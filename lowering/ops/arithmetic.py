@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from torch_disc.lowering import hlo
+from torch_disc.lowering import hlo, ieee
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.dtypes import is_integer, opmath
 from torch_disc.lowering.graph import TensorType
@@ -24,32 +24,32 @@ def _scaled(x: Value, factor: Scalar) -> Value:
 
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add.default, pointwise=Promote.DEFAULT)
 def add(x: Value, y: Value, *, alpha: Scalar = 1) -> Value:
-    return x + _scaled(y, alpha)
+    return ieee.add(x, _scaled(y, alpha))
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar, prims.sub.default, pointwise=Promote.DEFAULT)
 def sub(x: Value, y: Value, *, alpha: Scalar = 1) -> Value:
-    return x - _scaled(y, alpha)
+    return ieee.subtract(x, _scaled(y, alpha))
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar, pointwise=Promote.DEFAULT)
 def rsub(x: Value, y: Value, *, alpha: Scalar) -> Value:
-    return y - _scaled(x, alpha)
+    return ieee.subtract(y, _scaled(x, alpha))
 
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul.default, pointwise=Promote.DEFAULT)
 def mul(x: Value, y: Value) -> Value:
-    return x * y
+    return ieee.multiply(x, y)
 
 
 @lowers(aten.div.Tensor, aten.div.Scalar, prims.div.default, pointwise=Promote.DEFAULT)
 def div(x: Value, y: Value) -> Value:
-    return x / y
+    return ieee.divide(x, y)
 
 
 @lowers(aten.reciprocal.default, prims.reciprocal.default, pointwise=Promote.DEFAULT)
 def reciprocal(x: Value) -> Value:
-    return 1 / x
+    return 1 / ieee.fence(x)
 
 
 @lowers(aten.addcmul.default, pointwise=Promote.DEFAULT)
@@ -59,7 +59,7 @@ def addcmul(x: Value, y: Value, z: Value, *, value: Scalar) -> Value:
 
 @lowers(aten.addcdiv.default, pointwise=Promote.DEFAULT)
 def addcdiv(x: Value, y: Value, z: Value, *, value: Scalar) -> Value:
-    return x + _scaled(y, value) / z
+    return x + ieee.divide(_scaled(y, value), z)
 
 
 @lowers(aten.lerp.Tensor, aten.lerp.Scalar, pointwise=Promote.DEFAULT)
@@ -119,7 +119,7 @@ def trunc(x: Value) -> Value:
 
 @lowers(aten.frac.default, pointwise=Promote.DEFAULT)
 def frac(x: Value) -> Value:
-    return x - trunc(x)
+    return ieee.subtract(x, trunc(x))
 
 
 @lowers(aten.round.default, aten.round.decimals, prims.round.default, pointwise=Promote.DEFAULT)
@@ -128,19 +128,21 @@ def round_(x: Value, *, decimals: int = 0) -> Value:
         return x
     if decimals == 0:
         return hlo.round_even(x)
-    scale = 10.0 ** abs(decimals) if abs(decimals) < 309 else math.inf
-    return hlo.round_even(x * scale) / scale if decimals > 0 else hlo.round_even(x / scale) * scale
+    scale = x.builder.constant(10.0 ** abs(decimals) if abs(decimals) < 309 else math.inf, x.dtype)
+    if decimals > 0:
+        return ieee.divide(hlo.round_even(ieee.multiply(x, scale)), scale)
+    return hlo.round_even(ieee.divide(x, scale)) * scale
 
 
 # The exponents for which ATen does not call pow(), and so differs from it at -0, -inf and in rounding.
 _SHORT_POWERS = {
     0: lambda x: hlo.full_like(x, 1),
     1: lambda x: x,
-    2: lambda x: x * x,
+    2: lambda x: ieee.multiply(x, x),
     3: lambda x: x * x * x,
-    0.5: hlo.sqrt,
-    -0.5: hlo.rsqrt,
-    -1: lambda x: 1 / x,
+    0.5: lambda x: hlo.sqrt(ieee.fence(x)),
+    -0.5: lambda x: hlo.rsqrt(ieee.fence(x)),
+    -1: reciprocal,
     -2: lambda x: 1 / (x * x),
 }
 
@@ -160,7 +162,7 @@ def power(base: Value, exponent: Value) -> Value:
         return base | ~exponent
     if is_integer(base.dtype):
         return _integer_power(base, exponent, torch.iinfo(base.dtype).max.bit_length())
-    return hlo.power(base, exponent)
+    return hlo.power(ieee.fence(base), exponent)
 
 
 @lowers(aten.pow.Tensor_Scalar)

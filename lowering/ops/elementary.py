@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_disc.lowering import hlo
+from torch_disc.lowering import hlo, ieee
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.registry import Promote, lowers
 
@@ -26,6 +26,7 @@ def exp2(x: Value) -> Value:
 
 def _logarithm(base: int, x: Value) -> Value:
     """Exact at the powers of `base`, which callers round up or down to count digits."""
+    x = ieee.fence(x)
     if x.dtype.is_complex:
         natural = hlo.log(x)
         return hlo.complex(hlo.real(natural) / math.log(base), hlo.imag(natural) / math.log(base))
@@ -35,12 +36,12 @@ def _logarithm(base: int, x: Value) -> Value:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "sqrt": hlo.sqrt,
-    "rsqrt": hlo.rsqrt,
+    "sqrt": lambda x: hlo.sqrt(ieee.fence(x)),
+    "rsqrt": lambda x: hlo.rsqrt(ieee.fence(x)),
     "exp": hlo.exp,
     "exp2": exp2,
     "expm1": hlo.expm1,
-    "log": hlo.log,
+    "log": lambda x: hlo.log(ieee.fence(x)),
     "log1p": hlo.log1p,
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),

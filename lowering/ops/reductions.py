@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import torch
 
-from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering import hlo, ieee
+from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.dtypes import highest, lowest, opmath
 from torch_disc.lowering.graph import TensorType
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, numel
+from torch_disc.lowering.shapes import Dim, Scalar, Shape, numel
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -45,7 +45,8 @@ def prod(x: Value, *, dim: Dims = None, keepdim: bool = False, out: TensorType) 
 
 
 def _average(x: Value, dim: Dims, keepdim: bool) -> Value:
-    return hlo.sum(x, reduced_axes(x, dim), keepdim) / _count(x, dim)
+    total = hlo.sum(x, reduced_axes(x, dim), keepdim)
+    return ieee.divide(total, hlo.scalar(x.builder, _count(x, dim), x.dtype))
 
 
 @lowers(aten.mean.default, aten.mean.dim)
@@ -59,7 +60,7 @@ def var(x: Value, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Val
     squares = hlo.real(deviation * hlo.conj(deviation))
     count = hlo.scalar(x.builder, _count(x, dim), torch.float64)
     freedom = hlo.maximum(count - (1 if correction is None else correction), 0)
-    return hlo.sum(squares, reduced_axes(x, dim), keepdim) / freedom.to(squares.dtype)
+    return ieee.divide(hlo.sum(squares, reduced_axes(x, dim), keepdim), freedom.to(squares.dtype))
 
 
 @lowers(aten.std.correction, widen=True)
@@ -103,12 +104,18 @@ def aminmax(x: Value, *, dim: Dims, keepdim: bool) -> tuple[Value, Value]:
     return amin(x, dim=dim, keepdim=keepdim), amax(x, dim=dim, keepdim=keepdim)
 
 
+def row_major_position(b: Builder, shape: Shape, axes: Iterable[int], dtype: torch.dtype) -> Value:
+    """Where each element would stand if `axes` were flattened into one."""
+    position = hlo.full(b, shape, 0, dtype)
+    for axis in axes:
+        position = position * shape[axis] + hlo.iota(b, shape, axis, dtype)
+    return position
+
+
 def _extreme(x: Value, dim: int | None, keepdim: bool, largest: bool) -> list[Value]:
     """The extreme and its row-major position. NaN beats every number, and the first of equals wins."""
-    b, axes = x.builder, reduced_axes(x, dim)
-    position = hlo.full(b, x.shape, 0, torch.int64)
-    for axis in axes:
-        position = position * x.shape[axis] + hlo.iota(b, x.shape, axis)
+    axes = reduced_axes(x, dim)
+    position = row_major_position(x.builder, x.shape, axes, torch.int64)
 
     def better(u: Value, i: Value, v: Value, j: Value) -> list[Value]:
         beats = (u > v if largest else u < v) | (hlo.is_nan(u) & ~hlo.is_nan(v))

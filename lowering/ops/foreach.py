@@ -1,0 +1,67 @@
+"""The foreach ops that optimizers use, as one op per tensor. The compiler fuses each tensor's chain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_disc.lowering.decompositions import decomposes
+
+aten = torch.ops.aten
+
+_NAMED_ALIKE = """
+    abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac lerp
+    lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan
+    tanh trunc
+"""
+
+
+def _norm(x: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.linalg.vector_norm(x, ord, dtype=dtype)
+
+
+def _sum_of_powers(x: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    return x.to(dtype or x.dtype).abs().pow(ord).sum()
+
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in _NAMED_ALIKE.split()},
+    "addcdiv": lambda x, y, z, value=1: torch.addcdiv(x, y, z, value=value),
+    "addcmul": lambda x, y, z, value=1: torch.addcmul(x, y, z, value=value),
+    "copy": aten.copy.default,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": _norm,
+    "powsum": _sum_of_powers,
+    "zero": torch.zeros_like,
+}
+
+
+def _for_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+    def apply(*args: Any, **kwargs: Any) -> list[Tensor]:
+        count = next(len(arg) for arg in args if isinstance(arg, Sequence))
+        columns = [arg if isinstance(arg, Sequence) else [arg] * count for arg in args]
+        return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+    return apply
+
+
+for _name, _function in _FUNCTIONS.items():
+    # Not every release has them all.
+    if _packet := getattr(aten, f"_foreach_{_name}", None):
+        _overloads = [getattr(_packet, name) for name in _packet.overloads()]
+        decomposes(*(op for op in _overloads if not op._schema.is_mutable))(_for_each(_function))
+
+
+# These two take their factors as the elements of one tensor on the CPU.
+@decomposes(aten._foreach_addcmul.Tensor)
+def addcmul(xs: Sequence[Tensor], ys: Sequence[Tensor], zs: Sequence[Tensor], values: Tensor) -> list[Tensor]:
+    return [x + value * y * z for x, y, z, value in zip(xs, ys, zs, values.unbind(), strict=True)]
+
+
+@decomposes(aten._foreach_addcdiv.Tensor)
+def addcdiv(xs: Sequence[Tensor], ys: Sequence[Tensor], zs: Sequence[Tensor], values: Tensor) -> list[Tensor]:
+    return [x + value * y / z for x, y, z, value in zip(xs, ys, zs, values.unbind(), strict=True)]

@@ -1,0 +1,121 @@
+"""Special functions, and the ops that take a float apart."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from torch_disc.lowering import hlo, ieee
+from torch_disc.lowering.builder import Builder, Value
+from torch_disc.lowering.dtypes import opmath, precise
+from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER, copysign
+from torch_disc.lowering.registry import Promote, lowers
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _widest(x: Value) -> Value:
+    """CHLO's series lose several digits near zeros and poles, which float64 has to spare."""
+    return x.to(precise(x.dtype, x.builder.capabilities.dtypes))
+
+
+@lowers(aten.erf.default, prims.erf.default, pointwise=Promote.DEFAULT)
+def erf(x: Value) -> Value:
+    return hlo.elementwise("chlo.erf", x)
+
+
+@lowers(aten.erfc.default, prims.erfc.default, pointwise=Promote.DEFAULT)
+def erfc(x: Value) -> Value:
+    return hlo.elementwise("chlo.erfc", x)
+
+
+@lowers(aten.erfinv.default, prims.erf_inv.default, pointwise=Promote.DEFAULT)
+def erfinv(x: Value) -> Value:
+    return hlo.elementwise("chlo.erf_inv", _widest(x))
+
+
+@lowers(aten.special_erfcx.default, prims.erfcx.default, pointwise=Promote.DEFAULT)
+def erfcx(x: Value) -> Value:
+    x = _widest(x)
+    # Where erfc is about to underflow, its asymptotic series has converged.
+    step, series = -0.5 / (x * x), hlo.full_like(x, 1)
+    for odd in range(15, 0, -2):
+        series = 1 + odd * step * series
+    far = x > (25 if x.dtype == torch.float64 else 8)
+    return hlo.where(far, series / x * (1 / math.sqrt(math.pi)), hlo.exp(x * x) * ieee.fence(erfc(x)))
+
+
+@lowers(aten.lgamma.default, prims.lgamma.default, pointwise=Promote.DEFAULT)
+def lgamma(x: Value) -> Value:
+    return hlo.elementwise("chlo.lgamma", _widest(x))
+
+
+@lowers(aten.digamma.default, prims.digamma.default, pointwise=Promote.DEFAULT)
+def digamma(x: Value) -> Value:
+    at_zero = copysign(hlo.full_like(x, math.inf), -x)
+    return hlo.where(hlo.eq(x, 0), at_zero, hlo.elementwise("chlo.digamma", _widest(x)).to(x.dtype))
+
+
+def _series(x: Value, q: Value) -> Value:
+    return hlo.elementwise("chlo.zeta", x, q)
+
+
+@lowers(
+    aten.special_zeta.default,
+    aten.special_zeta.self_scalar,
+    aten.special_zeta.other_scalar,
+    prims.zeta.default,
+    pointwise=Promote.DEFAULT,
+)
+def zeta(x: Value, q: Value) -> Value:
+    x, q = _widest(x), _widest(q)
+    # CHLO's series holds for positive q alone. The terms left of 0 are the difference of two more.
+    fraction = q - hlo.floor(q)
+    right = _series(x, hlo.where(q > 0, q, fraction))
+    left = (_series(x, 1 - fraction) - _series(x, 1 - q)) * hlo.power(-1, x)
+    pole = hlo.eq(x, 1) | (hlo.eq(fraction, 0) & ~(x < 1))
+    return hlo.where(q > 0, right, hlo.where(pole, math.inf, left + right))
+
+
+@lowers(aten.polygamma.default, pointwise=Promote.DEFAULT)
+def polygamma(x: Value, *, n: int, b: Builder) -> Value:
+    if n == 0:
+        return digamma(x)
+    x = _widest(x)
+    order = hlo.scalar(b, n + 1, x.dtype)
+    if n == 1:
+        # By reflection, as in ATen, which so stays finite at the negative poles.
+        sine = hlo.sin(x * math.pi)
+        tail = _series(order, hlo.where(x < 0.5, 1 - x, x))
+        return hlo.where(x < 0.5, math.pi**2 / (sine * sine) - tail, tail)
+    return zeta(order, x) * (math.inf if n > 170 else float(math.factorial(n))) * (1 if n % 2 else -1)
+
+
+@lowers(aten.special_i1e.default, prims.bessel_i1e.default, pointwise=Promote.DEFAULT)
+def i1e(x: Value) -> Value:
+    return hlo.elementwise("chlo.bessel_i1e", x)
+
+
+@lowers(aten.special_i1.default, prims.bessel_i1.default, pointwise=Promote.DEFAULT)
+def i1(x: Value) -> Value:
+    return i1e(x) * hlo.exp(hlo.abs(x))
+
+
+@lowers(aten.nextafter.default, prims.nextafter.default)
+def nextafter(x: Value, y: Value, *, out: TensorType) -> Value:
+    return hlo.elementwise("chlo.next_after", x.to(out.dtype), y.to(out.dtype))
+
+
+@lowers(aten.frexp.Tensor, prims.frexp.default)
+def frexp(x: Value) -> tuple[Value, Value]:
+    x = x.to(opmath(x.dtype))
+    info = torch.finfo(x.dtype)
+    fraction_bits, half = -round(math.log2(info.eps)), -round(math.log2(info.tiny))
+    field = 2 * half + 3  # the exponent's bits, all set
+    bits = hlo.bitcast(x, SAME_WIDTH_INTEGER[x.dtype.itemsize])
+    exponent = hlo.shift_right_logical(bits, fraction_bits) & field
+    mantissa = hlo.bitcast((bits & ~(field << fraction_bits)) | (half << fraction_bits), x.dtype)
+    normal = hlo.ne(exponent, 0) & hlo.ne(exponent, field)
+    return hlo.where(normal, mantissa, x), hlo.where(normal, exponent - half, 0)

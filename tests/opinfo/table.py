@@ -1,0 +1,1 @@
+"""Renders docs/ops.md."""
