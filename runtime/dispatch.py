@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,11 +48,16 @@ class Launcher:
         self._restorers: tuple[object, list[Callable[[torch.Tensor], torch.Tensor]]] = (None, [])
 
     def __call__(
-        self, tensors: Sequence[torch.Tensor], scalars: Sequence[int | float], layouts: Sequence[Layout]
+        self,
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[int | float],
+        layouts: Sequence[Layout],
+        shapes: Sequence[tuple[int, ...]] | None = None,
     ) -> list[torch.Tensor]:
+        """`shapes` are the true shapes of the inputs, which a padded program's specs do not tell."""
         inputs = list(tensors)
         for i, adapt in self._adapters:
-            inputs[i] = adapt(inputs[i])
+            inputs[i] = adapt(inputs[i], shapes and shapes[i])
         if scalars:
             specs = self._scalar_specs
             inputs += [
@@ -93,38 +98,31 @@ def _same_addresses(shape: Sequence[int], first: Sequence[int], second: Sequence
     return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
 
 
-def _adapter(spec: TensorSpec) -> Callable[[torch.Tensor], torch.Tensor]:
+def _adapter(spec: TensorSpec) -> Callable[[torch.Tensor, Any], torch.Tensor]:
     """Makes a tensor's bytes the array that `spec` describes. The executable would misread any other."""
-    usual_strides = None if None in spec.shape else dense_strides(_stored_sizes(spec, spec.order), spec.order)
+    fixed = None not in spec.shape
+    fixed_strides = dense_strides(_stored_sizes(spec, spec.order), spec.order) if fixed else None
 
-    def adapt(tensor: torch.Tensor) -> torch.Tensor:
+    def adapt(tensor: torch.Tensor, true_shape: tuple[int, ...] | None) -> torch.Tensor:
         shape = tensor.shape
-        usable = (
-            tensor.dtype == spec.dtype
-            and tensor.device == spec.device
-            and not (tensor.is_neg() or tensor.is_conj())
-        )
-        if usable and shape == spec.shape and tensor.stride() == usual_strides:
-            return tensor
-        stored = _stored_sizes(spec, shape) if len(shape) == len(spec.shape) else None
-        if stored is None or tensor.dtype != spec.dtype or any(map(int.__gt__, shape, stored)):
-            raise _mismatch(tensor, spec)
-        strides = usual_strides or dense_strides(stored, spec.order)
-        if shape == stored and usable and _same_addresses(shape, tensor.stride(), strides):
+        expected = true_shape or (spec.shape if fixed else _stored_sizes(spec, shape))
+        if shape != expected or tensor.dtype != spec.dtype:
+            raise DiscError(
+                f"Compiled code expected a {spec.dtype} tensor of shape {list(expected)}, and got a "
+                f"{tensor.dtype} one of shape {list(shape)}. If a custom op made it, its fake "
+                "implementation is wrong."
+            )
+        stored: Any = spec.shape if fixed else _stored_sizes(spec, shape)
+        strides = fixed_strides or dense_strides(stored, spec.order)
+        plain = shape == stored and tensor.device == spec.device and not (tensor.is_neg() or tensor.is_conj())
+        if plain and (tensor.stride() == strides or _same_addresses(shape, tensor.stride(), strides)):
             return tensor
         count("input_copies")
         buffer = padded_buffer(spec, [math.prod(stored)])
-        buffer.as_strided(shape, strides).copy_(tensor.detach())
-        return buffer.as_strided(stored, strides)
+        buffer.as_strided_(shape, strides).copy_(tensor.detach())
+        return buffer.as_strided_(stored, strides)
 
     return adapt
-
-
-def _mismatch(tensor: torch.Tensor, spec: TensorSpec) -> DiscError:
-    return DiscError(
-        f"Compiled code expected a {spec.dtype} tensor of shape {list(spec.shape)}, and got a {tensor.dtype} "
-        f"one of shape {list(tensor.shape)}. If a custom op made it, its fake implementation is wrong."
-    )
 
 
 def _restorer(spec: TensorSpec, layout: Layout) -> Callable[[torch.Tensor], torch.Tensor]:

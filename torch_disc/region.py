@@ -102,7 +102,7 @@ class Region:
             return self.run_in_aten(inputs)
         tally("tiers", loaded.tier)
         scalars = [values[i] for i in loaded.scalars]
-        return loaded.launcher(inputs[: self._tensor_count], scalars, self._layouts(*values))
+        return loaded.launcher(inputs[: self._tensor_count], scalars, *self._layouts(*values))
 
     def run_in_aten(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         return self._aten_function(*inputs)
@@ -248,7 +248,14 @@ def _is_ready(var: Var, device: torch.device) -> bool:
     return t.device == device and not t.lazy and t.dense_order is not None and not symbols_of(t.shape)
 
 
-def _layout_function(body: Graph, symbols: Sequence[Size]) -> Callable[..., Sequence[Layout]]:
-    types = [var.tensor for var in body.outputs]
-    evaluate = size_function(symbols, [(t.shape, t.strides, t.offset) for t in types])
-    return functools.lru_cache(maxsize=8)(lambda *values: [Layout(*entry) for entry in evaluate(*values)])
+def _layout_function(body: Graph, symbols: Sequence[Size]) -> Callable[..., tuple[Any, Any]]:
+    """From the symbols' values to the outputs' layouts and the inputs' shapes."""
+    outputs = [(var.tensor.shape, var.tensor.strides, var.tensor.offset) for var in body.outputs]
+    evaluate = size_function(symbols, (outputs, [var.tensor.shape for var in leaves(body.inputs, Var)]))
+
+    @functools.lru_cache(maxsize=8)
+    def layouts(*values: Any) -> tuple[list[Layout], list[tuple[int, ...]]]:
+        outputs, shapes = evaluate(*values)
+        return [Layout(*output) for output in outputs], shapes
+
+    return layouts

@@ -1,0 +1,123 @@
+"""Handing torch's memory to compiled code and back."""
+
+import gc
+import mmap
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from support import assert_same, compile_whole, counting
+from torch_disc.lowering.dtypes import ELEMENTS
+
+
+def scale(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("dtype", ELEMENTS, ids=str)
+def test_every_dtype_crosses_unchanged(dtype):
+    x = torch.randint(0, 2 if dtype == torch.bool else 100, (3, 64), dtype=torch.uint8)
+    x = x.view(dtype)
+    assert torch.equal(
+        compile_whole(lambda x: torch.cat([x, x]))(x)[3:].view(torch.uint8), x.view(torch.uint8)
+    )
+
+
+@pytest.mark.parametrize("size", [3, 40], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("layout", "copies"),
+    [
+        (lambda x: x, 0),
+        (lambda x: x.permute(2, 0, 1), 0),
+        (lambda x: x[:1].permute(1, 0, 2), 0),
+        (lambda x: x[:, ::2], 1),
+        (lambda x: x[:1].expand(4, -1, -1), 1),
+        (lambda x: x.flatten()[1:], 1),
+        (lambda x: x[:0], 0),
+        (lambda x: torch._neg_view(x), 1),
+    ],
+    ids=["dense", "permuted", "unit axis", "gapped", "expanded", "misaligned", "empty", "negative bit"],
+)
+def test_layouts(layout, copies, size):
+    x = layout(torch.randn(size, size + 1, size + 2))
+    with counting() as change:
+        got = compile_whole(scale)(x)
+    assert_same(got.squeeze(), scale(x).squeeze(), check_stride=True)
+    assert change.input_copies == copies
+    assert got._base is None
+
+
+def test_one_graph_reads_any_offset():
+    compiled, x = compile_whole(scale), torch.randn(100)
+    for start in (0, 1, 16, 33):
+        assert_same(compiled(x[start : start + 20]), x[start : start + 20] * 2)
+
+
+def test_small_result_can_be_resized():
+    assert compile_whole(scale)(torch.ones(4)).resize_(100)[:4].tolist() == [2] * 4
+
+
+def test_inputs_are_not_kept_alive():
+    compiled, x = compile_whole(scale), torch.ones(1000)
+    compiled(x)
+    storage = weakref.ref(x.untyped_storage())
+    del x
+    gc.collect()
+    assert storage() is None
+
+
+def test_new_tensor_at_an_old_address():
+    compiled = compile_whole(scale)
+    for value in range(20):
+        assert_same(compiled(torch.full((64,), float(value))), torch.full((64,), 2.0 * value))
+
+
+def linear_with(weight):
+    model = nn.Linear(64, 64, bias=False).requires_grad_(False)
+    model.weight = nn.Parameter(weight.view(64, 64), requires_grad=False)
+    assert model.weight.data_ptr() % 64
+    return model
+
+
+def mapped_weight(path, access):
+    path.write_bytes(bytes(8) + torch.randn(64 * 64).numpy().tobytes())
+    with path.open("r+b") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=access), dtype=torch.float32, offset=8)
+
+
+@pytest.mark.parametrize("modified", [False, True])
+def test_weight_mapped_from_a_checkpoint_moves_once(tmp_path, modified):
+    model, x = linear_with(mapped_weight(tmp_path / "weights", mmap.ACCESS_COPY)), torch.randn(2, 64)
+    if modified:
+        model.weight.mul_(3)
+    row, array, original = model.weight[1], model.weight.numpy(), model.weight.clone()
+    compiled = compile_whole(model)
+    with counting() as change:
+        assert_same(compiled(x), x @ original.t())
+        model.weight.data.neg_()
+        assert_same(compiled(x), x @ -original.t())
+    assert change.input_copies == 0
+    assert_same(row, -original[1])
+    assert_same(torch.from_numpy(array), original)
+
+
+def test_weight_in_shared_memory_stays_shared(tmp_path):
+    model, x = linear_with(mapped_weight(tmp_path / "weights", mmap.ACCESS_WRITE)), torch.randn(2, 64)
+    compiled = compile_whole(model)
+    for _ in range(3):
+        assert_same(compiled(x), model(x))
+    with (tmp_path / "weights").open("r+b") as file:
+        file.write(bytes(8 + 4 * 64 * 64))
+    assert not compiled(x).any()
+
+
+def test_weight_that_numpy_owns_follows_numpy():
+    memory = np.ones(64 * 64 + 2, np.float32)
+    array = memory[1:-1] if memory[1:].ctypes.data % 64 else memory[2:]
+    compiled, x = compile_whole(linear_with(torch.from_numpy(array))), torch.ones(1, 64)
+    for value in (1, 2, 3):
+        array[:] = value
+        assert_same(compiled(x), torch.full((1, 64), 64.0 * value))
