@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import ConvertIntKey, DivideByKey, resolve_unbacked_bindings
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_disc.errors import DiscError
@@ -24,6 +25,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (*_SYMBOLIC, int, float, bool)
 # Hints for the tracer, which do nothing at run time.
 _TRACE_HINTS = {aten._assert_tensor_metadata.default}
+_WITH_EFFECTS = torch.ops.higher_order.with_effects
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -60,6 +62,10 @@ def import_graph(module: fx.GraphModule) -> Graph:
             values[node] = args[0][args[1]]
         elif node.target in _TRACE_HINTS:
             values[node] = None
+        elif node.target is _WITH_EFFECTS and args[1] is aten._linalg_check_errors.default:
+            # The token only kept the check from being dropped, and no node is dropped here.
+            nodes.append(Node(args[1], args[2:], kwargs, None, source_of(node.meta.get("stack_trace") or "")))
+            values[node] = (args[0], None)
         else:
             defines = {s: path for s, path in _bindings(node, example).items() if s not in defined}
             defined.update(defines)
@@ -124,7 +130,7 @@ def _bindings(node: fx.Node, example: Any) -> dict[sympy.Symbol, str]:
     if not bindings:
         return {}
     environments = [t.fake_mode.shape_env for t in leaves(example, torch.Tensor) if hasattr(t, "fake_mode")]
-    environments += [n.node.shape_env for kind in _SYMBOLIC for n in leaves(example, kind)]
+    environments += [n.node.shape_env for n in pytree.tree_leaves(example) if isinstance(n, _SYMBOLIC)]
     resolved = resolve_unbacked_bindings(environments[0], bindings) if environments else bindings
     return {symbol: "".join(map(_access, path)) for symbol, path in (resolved or {}).items()}
 

@@ -140,7 +140,7 @@ def larger(a: Dim, b: Dim) -> Dim:
 
 
 def numel(shape: Iterable[Dim]) -> Dim:
-    return math.prod(shape)  # type: ignore[type-var]
+    return math.prod(shape)
 
 
 def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:

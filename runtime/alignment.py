@@ -69,7 +69,7 @@ def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[_FileMappi
         return
     other = torch.UntypedStorage(storage.nbytes())
     other.copy_(storage)
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    storage._swap_data_ptr_(other)
     notes["disc_old_bytes"] = other  # a NumPy view or another thread may still read them
     if not mapping.modified:
         _release_pages(start, end)

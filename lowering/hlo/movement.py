@@ -12,23 +12,14 @@ from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim, full, iota, scalar, shape_tensor
 from torch_disc.lowering.hlo.elementwise import maximum, remainder, where
 from torch_disc.lowering.hlo.indexing import gather
+from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
 from torch_disc.lowering.hlo.padding import as_stored, fill_padding
 from torch_disc.lowering.shapes import Dim, Shape, is_static, numel, replaced, without
 
 __all__ = [
-    "concatenate", "moveaxis", "pad", "reshape", "reverse", "slice", "squeeze", "take", "transpose", "unsqueeze",
+    "concatenate", "moveaxis", "pad", "reshape", "reverse", "slice", "squeeze", "take", "unsqueeze",
     "update_slice",
 ]  # fmt: skip
-
-
-def transpose(x: Value, permutation: Sequence[int]) -> Value:
-    if x.origin[:1] == ("transpose",):
-        x, permutation = x.origin[1], [x.origin[2][axis] for axis in permutation]
-    if list(permutation) == list(range(x.rank)):
-        return x
-    shape = [x.shape[axis] for axis in permutation]
-    result = x.builder.emit("transpose", [x], x.dtype, shape, permutation=permutation)
-    return dataclasses.replace(result, origin=("transpose", x, tuple(permutation)))
 
 
 def moveaxis(x: Value, source: int, destination: int) -> Value:
@@ -53,6 +44,8 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         return x
     if 0 in shape or 0 in x.shape:
         return full(b, shape, 0, x.dtype)
+    if (kept := _reshape_in_memory_order(x, shape)) is not None:
+        return kept
     if b.is_unbounded(*shape):
         result = b.emit("dynamic_reshape", [x, shape_tensor(b, shape)], x.dtype, shape)
     elif any(map(b.is_padded, x.shape + shape)):
@@ -60,6 +53,25 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     else:
         result = b.emit("reshape", [x], x.dtype, shape)
     return dataclasses.replace(result, origin=("reshape", x))
+
+
+def _reshape_in_memory_order(x: Value, shape: Shape) -> Value | None:
+    """Reshape the source of a transposition, if the axes that are merged lie side by side in it."""
+    order = memory_order(x)
+    if order is None or not is_static(*x.shape, *shape):
+        return None
+    long_axes = [axis for axis in order if x.shape[axis] != 1]
+    old_places = (long_axes.index(axis) for axis in sorted(long_axes))
+    new_axes = (axis for axis, size in enumerate(shape) if size != 1)
+    groups = {}
+    for old, new in _matching_groups(x.shape, shape):
+        places = [next(old_places) for _ in old]
+        if places != list(range(places[0], places[0] + len(old))):
+            return None
+        groups[places[0]] = [next(new_axes) for _ in new]
+    new_order = [axis for axis, size in enumerate(shape) if size == 1]
+    new_order += [axis for place in sorted(groups) for axis in groups[place]]
+    return untranspose(reshape(transpose(x, order), [shape[axis] for axis in new_order]), new_order)
 
 
 def _reshape_padded(x: Value, shape: Shape) -> Value:
@@ -92,9 +104,9 @@ def _source_positions(b: Builder, old: Shape, new: Shape) -> Value:
         rank = rank * size + iota(b, stored_new, axis, dtype)
     position = full(b, stored_new, 0, dtype)
     for axis in range(len(old) - 1, 0, -1):
-        size = maximum(scalar(b, old[axis], dtype), 1)
-        position = position + remainder(rank, size) * numel(stored_old[axis + 1 :])
-        rank = rank / size
+        length = maximum(scalar(b, old[axis], dtype), 1)
+        position = position + remainder(rank, length) * numel(stored_old[axis + 1 :])
+        rank = rank / length
     return reshape(position + rank * numel(stored_old[1:]), [numel(stored_new)])
 
 
@@ -116,6 +128,8 @@ def slice(x: Value, axis: int, start: Dim | Value, size: Dim, step: int = 1) -> 
         return x
     if 0 in shape or x.shape[axis] == 0:
         return full(b, shape, 0, x.dtype)
+    if order := memory_order(x):
+        return untranspose(slice(transpose(x, order), order.index(axis), start, size, step), order)
     strides = _on_axis(x.rank, axis, step, 1)
     span = (b.stored(size) - 1) * step + 1
     if b.is_unbounded(*x.shape, size):
@@ -151,6 +165,12 @@ def update_slice(x: Value, update: Value, axis: int, start: Dim | Value) -> Valu
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    if order := memory_order(parts[0]):
+        return untranspose(_concatenate([transpose(x, order) for x in parts], order.index(axis)), order)
+    return _concatenate(parts, axis)
+
+
+def _concatenate(parts: Sequence[Value], axis: int) -> Value:
     b, first = parts[0].builder, parts[0]
     parts = [assume_shape(x, replaced(first.shape, axis, x.shape[axis])) for x in parts if x.shape[axis] != 0]
     if len(parts) <= 1:
@@ -175,6 +195,10 @@ def pad(
     changed = [axis for axis in range(x.rank) if (low[axis], high[axis], interior[axis]) != (0, 0, 0)]
     if not changed:
         return x
+    if order := memory_order(x):
+        low, high = [low[axis] for axis in order], [high[axis] for axis in order]
+        interior = [interior[axis] for axis in order]
+        return untranspose(pad(transpose(x, order), value, low, high, interior), order)
     value = scalar(b, value, x.dtype)
 
     def spread(size: Dim, axis: int) -> Dim:
@@ -206,6 +230,8 @@ def pad(
 
 def reverse(x: Value, axes: Sequence[int]) -> Value:
     b = x.builder
+    if order := memory_order(x):
+        return untranspose(reverse(transpose(x, order), [order.index(axis) for axis in axes]), order)
     for axis in axes:
         if b.is_padded(x.shape[axis]):
             x = take(x, (x.shape[axis] - 1) - iota(b, (x.shape[axis],), 0), axis)
