@@ -19,11 +19,13 @@ from warm_start_scenarios import run_and_save, run_block
 
 from support import assert_same, cloned, compile_whole, counting, with_gradients
 from torch_disc.errors import DiscWarning
+from torch_disc.lowering.importer import import_graph
 from torch_disc.lowering.registry import lowers, rules
 from torch_disc.runtime.cache.executables import loaded
 from torch_disc.warm_start import programs
 
 aten = torch.ops.aten
+BACKWARD_FACTOR = 3
 WORK = ("traces", "lowerings", "compiles")
 
 
@@ -74,7 +76,7 @@ def test_artifacts_warm_an_empty_cache_under_another_hash_seed_with_no_import(tm
     environment = {
         **os.environ,
         "PYTHONHASHSEED": "7",
-        "PYTHONPATH": os.path.dirname(sys.modules["support"].__file__),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "TORCH_DISC_CACHE_DIR": "elsewhere",
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
     }
@@ -118,15 +120,13 @@ def test_aliased_inputs_never_take_the_trace_of_separate_ones():
 
 
 class Scale(torch.autograd.Function):
-    factor = 3
-
     @staticmethod
     def forward(ctx, x):
         return x.cos()
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * Scale.factor
+        return gradient * BACKWARD_FACTOR
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_training_through_subgraphs(function):
 
 def test_changed_backward_formula_misses(monkeypatch):
     start(lambda x: Scale.apply(x), torch.randn(3), call=with_gradients)
-    monkeypatch.setattr(Scale, "factor", 5)
+    monkeypatch.setitem(globals(), "BACKWARD_FACTOR", 5)
     assert start(lambda x: Scale.apply(x), torch.randn(3), call=with_gradients).traces == 1
 
 
@@ -178,7 +178,10 @@ def test_guards_of_a_trace_choose_it_and_reach_dynamo():
             values = [compiled(torch.zeros(size))[0].item() for size in sizes]
         return values, change.traces, change.trace_hits
 
-    with mock.patch("torch_disc.capture.decompositions", lambda: {aten.silu.default: silu}):
+    with (
+        mock.patch("torch_disc.capture.decompositions", lambda: {aten.silu.default: silu}),
+        mock.patch("torch_disc.warm_start.trace_key.is_versioned", return_value=True),
+    ):
         assert first_values(20) == ([1], 1, 0)
         assert first_values(30, 6) == ([1, -1], 1, 1)
         assert first_values(7, 40) == ([-1, 1], 0, 2)
@@ -191,8 +194,22 @@ def test_specialised_floats_are_never_stale():
     x = torch.randn(6)
     for slope in (0.25, 0.5):
         start(function, x, slope, dynamic=True)
-    with mock.patch("torch_disc.capture.decompositions", side_effect=AssertionError("traced")):
+    with mock.patch("torch._functorch.aot_autograd.create_aot_state", side_effect=AssertionError("traced")):
         assert is_warm(start(function, x, 0.25, dynamic=True))
+        torch._dynamo.reset()
+        compiled = compile_whole(function, dynamic=True)
+        for slope in (0.5, 0.25):
+            assert_same(compiled(x, slope), function(x, slope))
+
+
+def test_dynamos_restart_for_a_float_is_cached_too():
+    def function(x, slope):
+        return torch.nn.functional.leaky_relu(x, slope)
+
+    start(function, torch.randn(6), 0.25, dynamic=True)
+    with mock.patch("torch._functorch.aot_autograd.create_aot_state", side_effect=AssertionError("traced")):
+        assert is_warm(start(function, torch.randn(6), 0.25, dynamic=True))
+    start(function, torch.randn(6), 0.5, dynamic=True)
 
 
 def annotated(x):
@@ -235,14 +252,22 @@ def test_literals_are_in_both_keys():
 def test_registered_lowering_is_never_stale():
     def results():
         torch._dynamo.reset()
-        return compile_whole(lambda x: (x.sin(), aten.hardshrink(x)))(torch.ones(1))
+        return compile_whole(lambda x: (x.sin(), aten.sinc(x)))(torch.ones(1))
 
     stock = results()
     with mock.patch.dict(rules()):
         for offset in (5, 6):
-            lowers(aten.sin.default, aten.hardshrink.default)(lambda x: x + offset)  # noqa: B023
+            lowers(aten.sin.default, aten.sinc.default)(lambda x: x + offset)  # noqa: B023
             assert [y.item() for y in results()] == [1 + offset] * 2
     assert_same(results(), stock)
+
+
+def test_registered_decomposition_is_never_stale():
+    for offset in (5, 6):
+        torch._dynamo.reset()
+        table = {aten.silu.default: lambda x: x + offset}  # noqa: B023
+        with mock.patch("torch_disc.capture.decompositions", return_value=table):
+            assert compile_whole(lambda x: aten.silu(x))(torch.zeros(1)).item() == offset
 
 
 def test_custom_op_is_traced_again_and_says_why(caplog):
@@ -320,15 +345,15 @@ def test_torch_is_left_as_it_was_and_other_callers_reach_its_own_cache(fails):
         functions = autograd_cache.autograd_cache_key, vars(cache)["save"], vars(cache)["_lookup"]
         return functions, torch._functorch.config.get_config_copy()
 
-    def meanwhile():
+    def meanwhile(module):
         other = threading.Thread(target=lambda: cache.save("inductor's key", "its entry", remote=False))
         other.start()
         other.join()
         if fails:
             raise ValueError("tracing failed")
-        return {}
+        return import_graph(module)
 
-    with mock.patch.object(cache, "save") as save, mock.patch("torch_disc.capture.decompositions", meanwhile):
+    with mock.patch.object(cache, "save") as save, mock.patch("torch_disc.capture.import_graph", meanwhile):
         before = snapshot()
         with pytest.raises(Exception, match="tracing failed") if fails else contextlib.nullcontext():
             start(wave, torch.randn(3))

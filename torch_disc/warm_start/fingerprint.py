@@ -74,13 +74,17 @@ class Fingerprint:
     def operator(self, op: Any) -> str:
         if isinstance(op, torch._ops.HigherOrderOperator):
             return f"higher_order.{op.name()}"
-        if str(op).partition(".")[0] not in _TORCH_NAMESPACES:
+        if not is_torch_operator(op):
             raise Uncacheable(f"the definition of {op} may change")
         return str(op)
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def is_torch_operator(op: Any) -> bool:
+    return str(op).partition(".")[0] in _TORCH_NAMESPACES
 
 
 def is_versioned(function: Any) -> bool:

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
@@ -21,8 +20,13 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_disc.lowering.importer import source_of
-from torch_disc.lowering.registry import rules
-from torch_disc.warm_start.fingerprint import Fingerprint, Uncacheable, digest, is_versioned
+from torch_disc.warm_start.fingerprint import (
+    Fingerprint,
+    Uncacheable,
+    digest,
+    is_torch_operator,
+    is_versioned,
+)
 
 # What these do is all in their arguments and subgraphs. Others look things up in side tables.
 _SELF_CONTAINED = {
@@ -54,8 +58,6 @@ class TraceFingerprint(Fingerprint):
             "versions": (str(torch.__version__), torch.version.git_version, sys.version_info[:2]),
             # The choice of a kernel, and so of its output's strides, follows the hardware.
             "hardware": (torch.backends.cpu.get_cpu_capability(), set(map(_gpu_name, devices))),
-            # What has no rule is decomposed.
-            "rules": {str(op) for op in rules() if isinstance(op, torch._ops.OpOverload)},
         }
         return {name: digest(self.describe(value)) for name, value in parts.items()}
 
@@ -127,10 +129,16 @@ def require_plain_context(module: fx.GraphModule) -> None:
             raise Uncacheable(reason)
 
 
-def _require_stock_operators() -> None:
-    for op, function in decomposition_table.items():
-        if getattr(op, "namespace", None) == "aten" and not is_versioned(function):
+def decomposed_operators(table: Mapping[Any, Callable[..., Any]]) -> set[str]:
+    """The table as a part of the key. Only torch's operators matter: a graph with others is not cached."""
+    relevant = {op: function for op, function in table.items() if is_torch_operator(op)}
+    for op, function in relevant.items():
+        if not is_versioned(function):
             raise Uncacheable(f"the decomposition registered for {op} may change")
+    return {f"{op} {getattr(function, '__qualname__', '')}" for op, function in relevant.items()}
+
+
+def _require_stock_operators() -> None:
     for registration in list(torch.library._impls):
         namespace, name, dispatch_key = registration.split("/")
         if namespace == "aten" and dispatch_key.startswith(_TRACED_DISPATCH_KEYS):
@@ -157,14 +165,14 @@ def _global_state() -> Any:
         torch.get_default_device(),
         torch.is_anomaly_enabled(),
         torch._C._is_view_replay_enabled(),
-        torch.utils.deterministic.fill_uninitialized_memory,
+        torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
         (backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()),
         (backends.opt_einsum.is_available(), backends.opt_einsum.enabled, backends.opt_einsum.strategy),
         (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled(), attention.cudnn_sdp_enabled()),
         (attention.math_sdp_enabled(), attention.fp16_bf16_reduction_math_sdp_allowed()),
         torch._C._get_sdp_priority_order(),
         torch.compiler.config.cache_key_tag,
-        shapes_config.save_config_portable(),
+        shapes_config.save_config_portable(),  # type: ignore[attr-defined]
     )
 
 

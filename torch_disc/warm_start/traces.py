@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import logging
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
+from torch._subclasses import FakeTensor
 
 from torch_disc.counters import count
 from torch_disc.lowering.graph import Graph
@@ -32,7 +33,7 @@ from torch_disc.runtime.cache.keys import make_key
 from torch_disc.runtime.cache.store import Store
 from torch_disc.warm_start import pickling
 from torch_disc.warm_start.fingerprint import Uncacheable
-from torch_disc.warm_start.trace_key import TraceFingerprint, require_plain_context
+from torch_disc.warm_start.trace_key import TraceFingerprint, decomposed_operators, require_plain_context
 
 log = logging.getLogger(__name__)
 
@@ -73,21 +74,23 @@ def cached_trace(
     module: fx.GraphModule,
     store: Store | None,
     options: Any,
+    decompositions: Mapping[Any, Callable[..., Any]],
     prepare: Callable[[GraphCode], object],
 ) -> Iterator[None]:
     """Inside, AOTAutograd loads `module`'s trace from `store` or saves it there.
 
-    `options` go in the key. On a hit, `prepare` gives each GraphCode its `run`.
+    `options` and `decompositions` go in the key. On a hit, `prepare` gives each GraphCode its `run`.
     """
     with compile_lock, contextlib.ExitStack() as stack:
         config = _NO_CACHING
         if store is not None:
             try:
                 require_plain_context(module)
+                settings = (options, decomposed_operators(decompositions))
             except Uncacheable as reason:
                 _log_bypass(reason)
             else:
-                stack.enter_context(_Lookup(module, store, options, prepare).installed())
+                stack.enter_context(_Lookup(module, store, settings, prepare).installed())
                 config = _CACHING
         with torch._functorch.config.patch(config):
             yield
@@ -101,19 +104,19 @@ class _Lookup:
     """One graph's visit to the cache. torch passes it around in place of a key."""
 
     def __init__(
-        self, module: fx.GraphModule, store: Store, options: Any, prepare: Callable[[GraphCode], object]
+        self, module: fx.GraphModule, store: Store, settings: Any, prepare: Callable[[GraphCode], object]
     ) -> None:
-        self.module, self.store, self.options, self.prepare = module, store, options, prepare
-        self.context = TracingContext.get()
-        self.shapes: Any = self.context.fake_mode and self.context.fake_mode.shape_env
+        self.module, self.store, self.prepare = module, store, prepare
+        fake_mode: Any = TracingContext.get().fake_mode
+        self.shapes = fake_mode.shape_env
         self.fingerprint = TraceFingerprint()
-        self.config = torch._functorch.config.save_config_portable()  # the user's, not ours
+        self.settings = settings, torch._functorch.config.save_config_portable()  # before we patch it
         self.token = f"torch_disc_{id(self)}"
         self.parts: dict[str, str] = {}
-        self.symints: list[torch.SymInt] = []
+        self.numbers: list[torch.SymInt | torch.SymFloat] = []  # the inputs that guards can be about
         self.vacancy: Name | None = None
-        self.known_guards = len(self.shapes.guards)
-        self.known_alias_guards = len(self.context.guards_context.aotautograd_guards)
+        self.alias_guards = TracingContext.get().guards_context.aotautograd_guards
+        self.known_guards, self.known_alias_guards = len(self.shapes.guards), len(self.alias_guards)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -135,12 +138,15 @@ class _Lookup:
 
     def make_key(self, fake_inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
         try:
-            settings = (self.options, self.config, TensorifyState.force_specializations)
+            settings = (self.settings, TensorifyState.force_specializations)
             self.parts = self.fingerprint.parts(self.module, fake_inputs, self.shapes, settings)
         except Uncacheable as reason:
             _log_bypass(reason)
             raise
-        self.symints = autograd_cache.AOTAutogradCache._filter_backed_symints(fake_inputs)
+        numbers = [x.item_memo if isinstance(x, FakeTensor) else x for x in fake_inputs]
+        self.numbers = [
+            x for x in numbers if isinstance(x, torch.SymInt | torch.SymFloat) and x.node.has_hint()
+        ]
         return self.token, []
 
     def load(self, *_: Any, **__: Any) -> tuple[Any, bytes] | None:
@@ -160,23 +166,31 @@ class _Lookup:
         return None
 
     def decode(self, entry: Container) -> _Found:
-        guards, hints = entry.header["guards"], [size.node.hint for size in self.symints]
+        guards, hints = entry.header["guards"], [x.node.hint for x in self.numbers]
         if "specialize" in entry.header:
             return _Found(floats_to_specialize=entry.header["specialize"])
         # With hints, so that a variant that does not apply leaves no guard behind.
         if guards and not self.shapes.evaluate_guards_expression(guards, hints):
             return _Found()
-        return _Found(pickling.loads(entry.section("trace"), self.fingerprint.sources))
+        trace = pickling.loads(entry.section("trace"), self.fingerprint.sources)
+        # Taking their truth with symbols is what hands them to Dynamo.
+        if guards and not self.shapes.evaluate_guards_expression(guards, self.numbers):
+            return _Found()
+        return _Found(trace)
 
     def save(self, trace: Any, *_: Any, **__: Any) -> None:
         try:
             guards = self.new_guards()
+            # Such a trace rests on how the inputs overlap, and on guards that a hit could not restore.
+            guards_overlap = len(self.alias_guards) > self.known_alias_guards
+            if guards_overlap or any(wrapper.needs_post_compile for wrapper in trace.dispatch_wrappers):
+                raise Uncacheable("it changes inputs that share memory")
             if trace.runtime_metadata.tokens:
                 raise Uncacheable("it has ordered side effects")
             # The graphs' text and the inputs' sources are large, go stale, and serve only torch's logs.
             unused = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
             trace = dataclasses.replace(
-                trace, guards_expr=guards, sanitized_aot_config=None, **dict.fromkeys(unused)
+                trace, guards_expr=None, sanitized_aot_config=None, **dict.fromkeys(unused)
             )
             data = pickling.dumps(trace, self.fingerprint.sources)
         except (Uncacheable, pickle.PicklingError, TypeError, AttributeError, RuntimeError) as reason:
@@ -186,14 +200,12 @@ class _Lookup:
 
     def new_guards(self) -> str | None:
         """What tracing assumed, as an expression that a hit checks and then hands to Dynamo."""
-        if len(self.context.guards_context.aotautograd_guards) > self.known_alias_guards:
-            raise Uncacheable("it changes inputs that share memory")
         guards = self.shapes.guards[self.known_guards :]
-        symbols = {size.node._expr for size in self.symints}
+        symbols = {x.node._expr for x in self.numbers}
         for guard in guards:
             if not guard.expr.free_symbols <= symbols:
-                raise Uncacheable(f"its guard {guard.expr} is not about the graph's integer inputs")
-        return self.shapes.produce_guards_expression(self.symints, guards=guards) if self.symints else None
+                raise Uncacheable(f"its guard {guard.expr} is not about the graph's inputs")
+        return self.shapes.produce_guards_expression(self.numbers, guards=guards) if self.numbers else None
 
     def put(self, header: dict[str, Any], sections: dict[str, bytes]) -> None:
         if self.vacancy is not None:
