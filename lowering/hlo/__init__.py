@@ -9,6 +9,7 @@ from torch_disc.lowering.hlo.control import *  # noqa: F403
 from torch_disc.lowering.hlo.creation import *  # noqa: F403
 from torch_disc.lowering.hlo.elementwise import *  # noqa: F403
 from torch_disc.lowering.hlo.indexing import *  # noqa: F403
+from torch_disc.lowering.hlo.layout import *  # noqa: F403
 from torch_disc.lowering.hlo.movement import *  # noqa: F403
 from torch_disc.lowering.hlo.padding import *  # noqa: F403
 from torch_disc.lowering.hlo.reduction import *  # noqa: F403

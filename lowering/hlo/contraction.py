@@ -10,11 +10,13 @@ from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.hlo.creation import assume_shape, full
+from torch_disc.lowering.hlo.layout import transpose
+from torch_disc.lowering.hlo.movement import reshape
 from torch_disc.lowering.hlo.padding import fill_padding, require_static
 from torch_disc.lowering.hlo.reduction import window_count, window_padding
-from torch_disc.lowering.shapes import Dim, without
+from torch_disc.lowering.shapes import Dim, numel, without
 
-__all__ = ["convolution", "dot"]
+__all__ = ["AxisPairs", "convolution", "dot"]
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 
@@ -55,6 +57,33 @@ def dot(
     )
     if 0 in x.shape or 0 in y.shape:
         return full(b, shape, 0, dtype or x.dtype)
+    if "matrix_dots" in b.capabilities.traits and b.is_unbounded(*x.shape, *y.shape):
+        return reshape(_matrix_dot(x, y, (x_contract, y_contract), (x_batch, y_batch), dtype), shape)
+    return _dot_general(x, y, (x_contract, y_contract), (x_batch, y_batch), dtype or x.dtype, shape)
+
+
+def _matrix_dot(
+    x: Value, y: Value, contract: AxisPairs, batch: AxisPairs, dtype: torch.dtype | None
+) -> Value:
+    """As a product of matrices or stacks of them, for a compiler that cannot merge open sizes itself."""
+
+    def merged(operand: Value, *groups: Sequence[int]) -> Value:
+        groups = groups if batch[0] else groups[1:]
+        sizes = [numel(operand.shape[axis] for axis in group) for group in groups]
+        return reshape(transpose(operand, [axis for group in groups for axis in group]), sizes)
+
+    def free(operand: Value, side: int) -> list[int]:
+        return [axis for axis in range(operand.rank) if axis not in (*contract[side], *batch[side])]
+
+    x, y = merged(x, batch[0], free(x, 0), contract[0]), merged(y, batch[1], contract[1], free(y, 1))
+    stack, shape = list(range(x.rank - 2)), (*x.shape[:-1], y.shape[-1])
+    return _dot_general(x, y, ([x.rank - 1], [x.rank - 2]), (stack, stack), dtype or x.dtype, shape)
+
+
+def _dot_general(
+    x: Value, y: Value, contract: AxisPairs, batch: AxisPairs, dtype: torch.dtype, shape: Sequence[Dim]
+) -> Value:
+    b, (x_contract, y_contract), (x_batch, y_batch) = x.builder, map(list, contract), map(list, batch)
     numbers = stablehlo.DotDimensionNumbers.get(
         lhs_batching_dimensions=x_batch,
         rhs_batching_dimensions=y_batch,
@@ -67,7 +96,7 @@ def dot(
     return b.emit(
         "dot_general",
         operands,
-        dtype or x.dtype,
+        dtype,
         shape,
         dot_dimension_numbers=numbers,
         precision_config=precision,

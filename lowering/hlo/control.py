@@ -13,7 +13,7 @@ from torch_disc.lowering.hlo.reduction import reduce
 from torch_disc.lowering.shapes import Dim
 from torch_disc.specs import Check
 
-__all__ = ["barrier", "check", "cond", "for_loop", "while_loop"]
+__all__ = ["check", "cond", "for_loop", "while_loop"]
 
 _FAILURE: Type = (torch.int32, ())
 
@@ -28,11 +28,6 @@ def check(ok: Value, exception: type[Exception], message: str) -> None:
     b.checks.append(Check(exception.__name__, message, b.where))
     earlier = _failure(b)
     b.failure = where(~reduce(ok, and_, True, range(ok.rank)) & eq(earlier, 0), len(b.checks), earlier)
-
-
-def barrier(x: Value) -> Value:
-    """Hide from the compiler how `x` was computed."""
-    return x.builder.emit("optimization_barrier", [x], x.dtype, x.shape)
 
 
 def _with_failure(

@@ -9,6 +9,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering.builder import Operand, Value
 from torch_disc.lowering.hlo.creation import broadcast, scalar
+from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
 from torch_disc.lowering.shapes import broadcast_shapes
 
 __all__ = [
@@ -32,6 +33,14 @@ def _unify(*operands: Operand) -> list[Value]:
     return [broadcast(value, shape) for value in values]
 
 
+def _emit(name: str, operands: list[Value], dtype: torch.dtype, **attributes: object) -> Value:
+    order = memory_order(*operands)
+    if order:
+        operands = [transpose(x, order) for x in operands]
+    result = operands[0].builder.emit(name, operands, dtype, operands[0].shape, **attributes)
+    return untranspose(result, order) if order else result
+
+
 def elementwise(
     name: str, *operands: Operand, dtype: torch.dtype | None = None, **attributes: object
 ) -> Value:
@@ -40,7 +49,7 @@ def elementwise(
     first = values[0]
     if first.dtype == torch.bool:
         name = _ON_BOOLEANS.get(name, name)
-    return first.builder.emit(name, values, dtype or first.dtype, first.shape, **attributes)
+    return _emit(name, values, dtype or first.dtype, **attributes)
 
 
 def _unary(name: str) -> Callable[[Value], Value]:
@@ -102,7 +111,7 @@ def where(condition: Value, on_true: Operand, on_false: Operand) -> Value:
     choices = _unify(on_true, on_false)
     shape = broadcast_shapes(condition.shape, choices[0].shape)
     operands = [broadcast(operand, shape) for operand in (condition, *choices)]
-    return condition.builder.emit("select", operands, choices[0].dtype, shape)
+    return _emit("select", operands, choices[0].dtype)
 
 
 def convert(x: Value, dtype: torch.dtype) -> Value:
@@ -114,7 +123,12 @@ def convert(x: Value, dtype: torch.dtype) -> Value:
         return convert(real(x), dtype)
     if dtype.is_complex and not x.dtype.is_complex:
         return complex(convert(x, dtype.to_real()), 0)
-    return x.builder.emit("convert", [x], dtype, x.shape)
+    # ATen rounds to a half type from float32, and narrows a float by wrapping a wider integer.
+    if dtype in (torch.float16, torch.bfloat16) and x.dtype.itemsize >= 4:
+        x = convert(x, torch.float32)
+    elif x.dtype.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
+        x = convert(x, torch.int32)
+    return _emit("convert", [x], dtype)
 
 
 def bitcast(x: Value, dtype: torch.dtype) -> Value:

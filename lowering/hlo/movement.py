@@ -75,7 +75,7 @@ def _reshape_in_memory_order(x: Value, shape: Shape) -> Value | None:
 
 
 def _reshape_padded(x: Value, shape: Shape) -> Value:
-    """Flatten each group of axes that is merged or split, and move its elements if padding lies between them."""
+    """Flatten each group of merged or split axes, and move its elements if padding lies between them."""
     b, groups = x.builder, _matching_groups(x.shape, shape)
     flat = reshape(as_stored(x), [numel(b.stored_shape(old)) for old, _ in groups])
     for axis, (old, new) in enumerate(groups):

@@ -12,8 +12,9 @@ from torch_disc.lowering.builder import Value
 from torch_disc.lowering.dtypes import highest, lowest
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim
 from torch_disc.lowering.hlo.elementwise import add, eq, maximum, minimum, where
+from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
 from torch_disc.lowering.hlo.padding import fill_padding, is_valid
-from torch_disc.lowering.shapes import Dim, Scalar, without
+from torch_disc.lowering.shapes import Dim, Scalar
 
 __all__ = [
     "max",
@@ -44,8 +45,13 @@ def reduce_many(
     starts = [b.constant(identity, x.dtype) for x, identity in zip(operands, identities, strict=True)]
     operands = [fill_padding(assume_shape(x, shape), axes, s) for x, s in zip(operands, starts, strict=True)]
     body = b.body(combine, [(x.dtype, ()) for x in operands] * 2)
-    types = [(x.dtype, without(shape, axes)) for x in operands]
-    results = b.emit_many("reduce", [*operands, *starts], types, [body], dimensions=axes)
+    order = memory_order(operands[0]) or range(len(shape))
+    operands = [transpose(x, order) for x in operands]
+    left = [axis for axis in order if axis not in axes]
+    types = [(x.dtype, [shape[axis] for axis in left]) for x in operands]
+    places = sorted(order.index(axis) for axis in axes)
+    results = b.emit_many("reduce", [*operands, *starts], types, [body], dimensions=places)
+    results = [untranspose(x, [sorted(left).index(axis) for axis in left]) for x in results]
     if not keepdim:
         return results
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]

@@ -6,15 +6,16 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
+from torch_disc.lowering.products import matrix_product, widened_dot
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Scalar
+from torch_disc.lowering.shapes import Scalar, is_static
 
 aten = torch.ops.aten
 
 
 def _unflattened(x: Value) -> Value:
     """The tensor whose leading axes `linear` merged to get this matrix. Merging padded axes costs a copy."""
-    if x.origin[:1] == ("reshape",) and x.origin[1].shape[-1:] == x.shape[-1:]:
+    if x.origin[:1] == ("reshape",) and x.origin[1].shape[-1:] == x.shape[-1:] and not is_static(*x.shape):
         return x.origin[1]
     return x
 
@@ -23,28 +24,28 @@ def _scaled_sum(bias: Value, product: Value, beta: Scalar, alpha: Scalar) -> Val
     product = product if alpha == 1 else product * alpha
     if beta == 0:  # even a NaN in the bias is ignored
         return product
+    bias = bias.to(product.dtype)
     return product + (bias if beta == 1 else bias * beta)
 
 
-@lowers(aten.mm.default, widen=True)
+@lowers(aten.mm.default)
 def mm(x: Value, y: Value) -> Value:
-    rows = _unflattened(x)
-    return hlo.reshape(hlo.dot(rows, y, ([rows.rank - 1], [0])), (x.shape[0], y.shape[1]))
+    return hlo.reshape(matrix_product(_unflattened(x), y), (x.shape[0], y.shape[1]))
 
 
-@lowers(aten.addmm.default, widen=True)
+@lowers(aten.addmm.default)
 def addmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Value:
     product = mm(x, y)
     rows = _unflattened(product) if bias.rank < 2 else product
     return hlo.reshape(_scaled_sum(bias, rows, beta, alpha), product.shape)
 
 
-@lowers(aten.bmm.default, widen=True)
+@lowers(aten.bmm.default)
 def bmm(x: Value, y: Value) -> Value:
-    return hlo.dot(x, y, ([2], [1]), ([0], [0]))
+    return widened_dot(x, y, ([2], [1]), ([0], [0]))
 
 
-@lowers(aten.baddbmm.default, widen=True)
+@lowers(aten.baddbmm.default)
 def baddbmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Value:
     return _scaled_sum(bias, bmm(x, y), beta, alpha)
 

@@ -10,24 +10,64 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
+from torch_disc.runtime.compilers import Compiler
 from torch_disc.specs import Capabilities
 
 if TYPE_CHECKING:
     from torch_disc.runtime.compilers.xla import Link
 
-XLA_FLAGS: dict[str, bool | int | str] = {}
+XLA_FLAGS: dict[str, bool | int | str] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # The default starts every operation as early as it can, and so holds all their results at once.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Keeps barriers through fusion, so that rules can say what is stored.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+XLA_TRAITS = frozenset(
+    {"cheap_loops", "row_major_kernels", "packs_right_operand", "bfloat16_dot", "convolution_by_products"}
+)
+
+IREE_FLAGS = {
+    "iree-hal-target-device": "local",
+    "iree-hal-local-target-device-backends": "llvm-cpu",
+    "iree-llvmcpu-target-cpu": "host",
+    "iree-llvmcpu-enable-ukernels": "all",
+    "iree-opt-data-tiling": "true",
+}
+IREE_CAPABILITIES = Capabilities(
+    # IREE's code is linked against a float32 math library only.
+    STANDARD_DTYPES - {torch.float64, torch.complex64, torch.complex128},
+    unbounded_shapes=True,
+    missing=frozenset({"fft", "cholesky", "triangular_solve"}),
+    traits=frozenset({"matrix_dots"}),
+)
 
 
 class Cpu(Accelerator):
     name = "cpu"
     device_type = "cpu"
-    compilers = {"xla": Capabilities(STANDARD_DTYPES)}  # noqa: RUF012
+    compilers = {  # noqa: RUF012
+        "xla": Capabilities(
+            STANDARD_DTYPES, memory_kinds=frozenset({"device", "pinned_host"}), traits=XLA_TRAITS
+        ),
+        "iree": IREE_CAPABILITIES,
+    }
+
+    def device(self, index: int | None = None) -> torch.device:
+        return torch.device("cpu")
 
     def threads(self) -> int:
         return torch.get_num_threads()
 
     def fingerprint(self, device: torch.device) -> str:
         return f"{platform.machine()} {_instruction_sets()}"
+
+    def create_compiler(self, name: str, device: torch.device) -> Compiler:
+        if name == "iree":
+            from torch_disc.runtime.compilers.iree import IreeCompiler
+
+            return IreeCompiler(self, device, IREE_FLAGS)
+        return super().create_compiler(name, device)
 
     def link(self, device: torch.device) -> Link:
         from torch_disc.runtime.host_link import HostLink

@@ -1,0 +1,111 @@
+"""A convolution and its two gradients, each in the form that suits its sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.convolution import direct
+from torch_disc.lowering.convolution.winograd import winograd
+from torch_disc.lowering.shapes import Shape, is_static, numel
+from torch_disc.lowering.windows import Window
+
+MAX_TAPS = 64  # beyond this, an operation for each tap takes too long to compile
+WINOGRAD_CHANNELS, WINOGRAD_PIXELS = 64, 144  # the fewest that repay the transforms
+
+
+def _by_products(x: Value, kernel_shape: Shape, window: Window) -> bool:
+    b = x.builder
+    return (
+        "convolution_by_products" in b.capabilities.traits
+        and window.volume <= MAX_TAPS
+        and is_static(*kernel_shape)
+        and not b.is_unbounded(*x.shape)
+    )
+
+
+def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
+    if not _by_products(x, kernel.shape, window):
+        return direct.native(x, kernel, window, groups)
+    if groups > 1:
+        is_depthwise = kernel.shape[1] == 1
+        return (
+            direct.depthwise(x, kernel, window) if is_depthwise else direct.native(x, kernel, window, groups)
+        )
+    if window.volume == 1:
+        return direct.pointwise(x, kernel, window)
+    if is_static(*x.shape) and x.dtype == torch.float32:
+        pixels, channels = x.shape[0] * numel(window.counts), min(kernel.shape[:2])
+        is_plain_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        if is_plain_3x3 and channels >= WINOGRAD_CHANNELS and pixels >= WINOGRAD_PIXELS and x.numel < 2**30:
+            return winograd(x, kernel, window)
+        if pixels <= kernel.shape[0] and channels >= WINOGRAD_CHANNELS:
+            return direct.by_patches(x, kernel, window)
+    return direct.native(x, kernel, window, groups)
+
+
+def input_gradient(grad: Value, kernel: Value, window: Window, groups: int, lengths: Shape) -> Value:
+    """Also a transposed convolution. `window` is that of the convolution that gave `grad` its shape."""
+    ones = (1,) * window.rank
+    before = tuple(span - 1 - before for span, before in zip(window.spans, window.before, strict=True))
+    back = Window(window.size, ones, before, window.dilation, lengths)
+    kernel = _swap_channels(hlo.reverse(kernel, range(2, kernel.rank)), groups)
+    if window.stride == ones:
+        return correlate(grad, kernel, back, groups)
+    if _by_products(grad, kernel.shape, window):
+        if window.volume == 1:
+            dense = correlate(
+                grad, kernel, Window(ones, ones, (0,) * window.rank, ones, window.counts), groups
+            )
+            return back.taps(back.padded(_spread(dense, window.stride), 0))[0]
+        if groups > 1 and kernel.shape[1] == 1:
+            return correlate(_spread(grad, window.stride), kernel, back, groups)
+    if not is_static(*lengths):
+        return correlate(_spread(grad, window.stride), kernel, back, groups)
+    return direct.native(grad, kernel, back, groups, window.stride)
+
+
+def _spread(x: Value, stride: tuple[int, ...]) -> Value:
+    none = [0] * x.rank
+    return hlo.pad(x, 0, none, none, [0, 0, *(step - 1 for step in stride)])
+
+
+def _swap_channels(kernel: Value, groups: int) -> Value:
+    """From (groups * a, b, ...) to (groups * b, a, ...)."""
+    a, b, size = kernel.shape[0] // groups, kernel.shape[1], kernel.shape[2:]
+    return hlo.reshape(hlo.moveaxis(hlo.reshape(kernel, (groups, a, b, *size)), 1, 2), (groups * b, a, *size))
+
+
+def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value:
+    shape = (grad.shape[1], x.shape[1] // groups, *window.size)
+    summed = [0, *range(2, x.rank)]
+    # A convolution's kernel needs static sizes, and here the kernel is `grad`.
+    if _by_products(x, shape, window) or (window.volume <= MAX_TAPS and not is_static(*grad.shape[2:])):
+        if groups > 1 and shape[1] == 1:
+            taps = window.taps(window.padded(direct.repeated(x, shape[0]), 0))
+            return _stacked([hlo.sum(grad * tap, summed) for tap in taps], shape)
+        if groups == 1 and shape[1] * window.volume > window.volume**2:
+            taps = window.taps(hlo.barrier(window.padded(direct.in_channels_last(x), 0)))
+            pixels = range(x.rank - 1)
+            rows = direct.channels_last(grad)
+            return _stacked(
+                [hlo.dot(rows, direct.channels_last(tap), (pixels, pixels)) for tap in taps], shape
+            )
+
+    # The batch is summed over as if it were channels, and stride and dilation trade places.
+    swapped = dataclasses.replace(
+        window, size=tuple(map(int, window.counts)), stride=window.dilation, dilation=window.stride
+    )
+    padding = dataclasses.replace(swapped, counts=window.size).padding(x.shape[2:])
+    axes = (1, 0, *range(2, x.rank))
+    return hlo.convolution(
+        x, grad, (axes,) * 3, swapped.stride, padding, swapped.dilation, batch_groups=groups
+    )
+
+
+def _stacked(taps: list[Value], shape: Shape) -> Value:
+    stacked = hlo.materialize(hlo.concatenate([hlo.unsqueeze(tap, 0) for tap in taps], 0))
+    return hlo.reshape(hlo.moveaxis(stacked, 0, stacked.rank - 1), shape)

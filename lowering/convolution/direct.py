@@ -1,0 +1,81 @@
+"""The forms that do each multiplication of the definition."""
+
+from __future__ import annotations
+
+import functools
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.products import left_product, matrix_product
+from torch_disc.lowering.shapes import is_static, numel
+from torch_disc.lowering.windows import Window
+
+
+def channels_last(x: Value) -> Value:
+    return hlo.moveaxis(x, 1, x.rank - 1)
+
+
+def channels_first(x: Value) -> Value:
+    return hlo.moveaxis(x, x.rank - 1, 1)
+
+
+def in_channels_last(x: Value) -> Value:
+    """The same tensor, such that what is computed from it lies channels-last in memory."""
+    moved = channels_last(x)
+    return channels_first(hlo.materialize(moved)) if hlo.memory_order(moved) else x
+
+
+def native(
+    x: Value, kernel: Value, window: Window, groups: int, spread: tuple[int, ...] | None = None
+) -> Value:
+    """The compiler's own convolution, of an `x` whose elements stand `spread` apart."""
+    lengths = [(n - 1) * s + 1 for n, s in zip(x.shape[2:], spread, strict=True)] if spread else x.shape[2:]
+    geometry = window.stride, window.padding(lengths), window.dilation, spread, groups
+    if "row_major_kernels" not in x.builder.capabilities.traits:
+        return window.cropped(hlo.convolution(x, kernel, (range(x.rank),) * 3, *geometry))
+    last = (0, x.rank - 1, *range(1, x.rank - 1))
+    result = hlo.convolution(channels_last(x), kernel, (last, range(x.rank), last), *geometry)
+    return window.cropped(channels_first(result))
+
+
+def pointwise(x: Value, kernel: Value, window: Window) -> Value:
+    """A window of one element is a linear layer."""
+    [tap] = window.taps(window.padded(x, 0))
+    pixels, weight = channels_last(tap), hlo.transpose(hlo.reshape(kernel, kernel.shape[:2]), (1, 0))
+    if not is_static(*pixels.shape):
+        return channels_first(matrix_product(pixels, weight))
+    rows = hlo.reshape(pixels, (numel(pixels.shape[:-1]), pixels.shape[-1]))
+    return channels_first(hlo.reshape(matrix_product(rows, weight), (*pixels.shape[:-1], weight.shape[1])))
+
+
+def depthwise(x: Value, kernel: Value, window: Window) -> Value:
+    """One input channel for each output: a sum of shifted copies, which fuses into a single loop."""
+    outputs, padded = kernel.shape[0], window.padded(in_channels_last(repeated(x, kernel.shape[0])), 0)
+    weights = hlo.materialize(hlo.transpose(hlo.reshape(kernel, (outputs, window.volume)), (1, 0)))
+    # Stored, because a padding that is fused in is tested again for each tap.
+    terms = [
+        tap * hlo.broadcast_in_dim(hlo.squeeze(hlo.slice(weights, 0, i, 1), [0]), tap.shape, [1])
+        for i, tap in enumerate(window.taps(hlo.barrier(padded)))
+    ]
+    return functools.reduce(hlo.add, terms)
+
+
+def repeated(x: Value, channels: int) -> Value:
+    """Repeat each channel until there are `channels`."""
+    if x.shape[1] == channels:
+        return x
+    copies = hlo.broadcast(hlo.unsqueeze(x, 2), (*x.shape[:2], channels // x.shape[1], *x.shape[2:]))
+    return hlo.reshape(copies, (x.shape[0], channels, *x.shape[2:]))
+
+
+def by_patches(x: Value, kernel: Value, window: Window) -> Value:
+    """The kernel, as it lies in memory, times a matrix of patches. For few pixels and a large kernel."""
+    pixels = x.shape[0] * numel(window.counts)
+    taps = window.taps(hlo.barrier(window.padded(in_channels_last(x), 0)))
+    rows = [hlo.reshape(channels_last(tap), (1, pixels, x.shape[1])) for tap in taps]
+    patches = hlo.transpose(hlo.materialize(hlo.concatenate(rows, 0)), (2, 0, 1))
+    depth = x.shape[1] * window.volume
+    product = left_product(
+        hlo.reshape(kernel, (kernel.shape[0], depth)), hlo.reshape(patches, (depth, pixels))
+    )
+    return hlo.moveaxis(hlo.reshape(product, (kernel.shape[0], x.shape[0], *window.counts)), 0, 1)

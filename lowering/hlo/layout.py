@@ -1,0 +1,59 @@
+"""The order in which a value's axes lie in memory.
+
+A transposition is put off for as long as possible: operations on a transposed value work on its
+source, and hand on the same permutation. So a whole convolutional network runs channels-last, though
+its rules see ATen's axes, and a transposition that nothing needs is dead code.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.shapes import inverse, is_static
+
+__all__ = ["barrier", "materialize", "memory_order", "transpose", "untranspose"]
+
+
+def transpose(x: Value, permutation: Sequence[int]) -> Value:
+    if x.origin[:1] == ("transpose",):
+        x, permutation = x.origin[1], [x.origin[2][axis] for axis in permutation]
+    if list(permutation) == list(range(x.rank)):
+        return x
+    shape = [x.shape[axis] for axis in permutation]
+    result = x.builder.emit("transpose", [x], x.dtype, shape, permutation=permutation)
+    return dataclasses.replace(result, origin=("transpose", x, tuple(permutation)))
+
+
+def untranspose(x: Value, permutation: Sequence[int]) -> Value:
+    return transpose(x, inverse(permutation))
+
+
+def memory_order(*values: Value) -> tuple[int, ...] | None:
+    """The axes, slowest first, of the first value that is not row-major, if layouts are ours to pick."""
+    for x in values:
+        if x.origin[:1] == ("transpose",) and "row_major_kernels" in x.builder.capabilities.traits:
+            order = inverse(x.origin[2])
+            long_axes = [axis for axis in order if x.shape[axis] != 1]
+            if long_axes != sorted(long_axes):
+                return order
+    return None
+
+
+def barrier(x: Value) -> Value:
+    """Hide from the compiler how `x` was computed."""
+    if order := memory_order(x):
+        return untranspose(barrier(transpose(x, order)), order)
+    return x.builder.emit("optimization_barrier", [x], x.dtype, x.shape)
+
+
+def materialize(x: Value) -> Value:
+    """Store `x` row-major. A mere barrier lets XLA keep another layout, and read it with strides."""
+    b = x.builder
+    stored = b.stored_shape(x.shape)
+    if "row_major_kernels" not in b.capabilities.traits or not is_static(*stored):
+        return x
+    computed = b.emit("optimization_barrier", [x], x.dtype, stored)
+    flat = barrier(b.emit("reshape", [computed], x.dtype, (computed.numel,)))  # has only one layout
+    return b.emit("reshape", [flat], x.dtype, x.shape)

@@ -1,0 +1,162 @@
+"""Scaled dot-product attention. Long queries go in blocks, so memory grows linearly with length.
+
+Inside, a query is (batch, key head, head of its group, position, feature), and a key lacks the third axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.graph import Node
+from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.shapes import Dim, Scalar, numel, replaced
+
+aten = torch.ops.aten
+
+POSITION = 3  # the axis of a query's positions
+MAX_SCORES = 1 << 22  # at a time, unless that would leave a block with fewer than
+MIN_BLOCK = 128  # queries
+_HEADS = ([0, 1], [0, 1])
+
+# From the first position of a block, its rows and the running totals, to its results and the new totals.
+Block = Callable[[Value | int, Sequence[Value], Sequence[Value]], tuple[list[Value], list[Value]]]
+
+
+def _grouped(x: Value, key: Value) -> Value:
+    heads = (1, 1) if x.shape[1] == 1 else (key.shape[1], x.shape[1] // key.shape[1])
+    return hlo.reshape(x, (x.shape[0], *heads, *x.shape[2:]))
+
+
+def _ungrouped(x: Value) -> Value:
+    return hlo.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]))
+
+
+def _grouped_masks(mask: Value | None, query: Value, key: Value) -> list[Value]:
+    if mask is None:
+        return []
+    mask = hlo.reshape(mask, (*[1] * (4 - mask.rank), *mask.shape)).to(query.dtype)
+    return [_grouped(hlo.broadcast(mask, replaced(mask.shape, 2, query.shape[2])), key)]
+
+
+def _scale(query: Value, scale: Scalar | None) -> Value:
+    b = query.builder
+    if scale is None and isinstance(query.shape[-1], int):
+        scale = 1 / math.sqrt(query.shape[-1])
+    if scale is None:
+        return hlo.rsqrt(hlo.scalar(b, query.shape[-1], query.dtype))
+    return hlo.scalar(b, scale, query.dtype)
+
+
+def _scores(query: Value, key: Value, masks: Sequence[Value], is_causal: bool, first: Value | int) -> Value:
+    scores = hlo.dot(query, key, ([4], [3]), _HEADS)
+    for mask in masks:
+        scores = scores + mask
+    if is_causal:
+        row, column = (hlo.iota(scores.builder, scores.shape[-2:], axis, torch.int32) for axis in range(2))
+        scores = hlo.where(column <= row + hlo.scalar(scores.builder, first, torch.int32), scores, -math.inf)
+    return scores
+
+
+def _in_blocks(
+    block: Block, rows: Sequence[Value], keys: Dim, results: Sequence[Value], totals: Sequence[Value] = ()
+) -> list[Value]:
+    """Apply `block` to runs of positions. `results` are zeros with the shapes of the whole results."""
+    b, length = rows[0].builder, rows[0].shape[POSITION]
+    if b.is_unbounded(*rows[0].shape, keys):
+        size = stored = 0
+    else:
+        stored = int(b.stored(length))
+        scores_per_row = int(numel(b.stored_shape((*rows[0].shape[:POSITION], keys))))
+        size = max(MIN_BLOCK, MAX_SCORES // scores_per_row)
+    if size >= stored:
+        found, totals = block(0, rows, totals)
+        return [*found, *totals]
+
+    count = -(-stored // size)
+    size = -(-stored // count)
+
+    def extended(x: Value) -> Value:
+        # Rows of zeros add nothing to the totals.
+        none = [0] * x.rank
+        return hlo.pad(x, 0, none, replaced(none, POSITION, count * size - length))
+
+    rows = [extended(x) for x in rows]
+
+    def step(i: Value, *state: Value) -> list[Value]:
+        parts = [hlo.slice(x, POSITION, i * size, size) for x in rows]
+        found, sums = block(i * size, parts, state[len(results) :])
+        return [
+            hlo.update_slice(*pair, POSITION, i * size) for pair in zip(state, found, strict=False)
+        ] + sums
+
+    state = hlo.for_loop(count, step, [*map(extended, results), *totals])
+    return [hlo.slice(x, POSITION, 0, length) for x in state[: len(results)]] + state[len(results) :]
+
+
+def _has_dropout(node: Node) -> str | None:
+    return "has no lowering with dropout" if node.arguments["dropout_p"] != 0 else None
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default, widen=True, unless=_has_dropout)
+def attention(
+    query: Value, key: Value, value: Value, *, is_causal: bool, attn_mask: Value | None, scale: Scalar | None
+) -> list[Value]:
+    b, lowest = query.builder, torch.finfo(query.dtype).min
+
+    def block(
+        first: Value | int, rows: Sequence[Value], _: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        scores = _scores(rows[0], key, rows[1:], is_causal, first)
+        # A row with every key masked has weights of 0, and so a result of 0. Any other sums to 1 or more.
+        top = hlo.reduce(scores, hlo.maximum, lowest, [4], keepdim=True)
+        weights = hlo.exp(scores - top)
+        total = hlo.sum(weights, [4], keepdim=True)
+        result = hlo.dot(weights, value, ([4], [2]), _HEADS) / hlo.maximum(total, 1)
+        return [result, hlo.squeeze(hlo.where(hlo.eq(total, 0), 0, top + hlo.log(total)), [4])], []
+
+    scaled = hlo.materialize(_grouped(query * _scale(query, scale), key))
+    key, value = hlo.materialize(key), hlo.materialize(value)
+    shape = scaled.shape[:-1]
+    zeros = [hlo.full(b, (*shape, value.shape[-1]), 0, query.dtype), hlo.full(b, shape, 0, query.dtype)]
+    rows = [scaled, *_grouped_masks(attn_mask, query, key)]
+    return list(map(_ungrouped, _in_blocks(block, rows, key.shape[2], zeros)))
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, widen=True, unless=_has_dropout)
+def attention_backward(
+    grad: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    result: Value,
+    logsumexp: Value,
+    *,
+    is_causal: bool,
+    attn_mask: Value | None,
+    scale: Scalar | None,
+) -> list[Value]:
+    def block(
+        first: Value | int, rows: Sequence[Value], totals: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        scaled, grad, logsumexp, expected, *masks = rows
+        weights = hlo.exp(_scores(scaled, key, masks, is_causal, first) - logsumexp)
+        of_scores = weights * (hlo.dot(grad, value, ([4], [3]), _HEADS) - expected)
+        queries = ([2, POSITION], [2, POSITION])
+        of_key, of_value = (
+            hlo.dot(of_scores, scaled, queries, _HEADS),
+            hlo.dot(weights, grad, queries, _HEADS),
+        )
+        return [hlo.dot(of_scores, key, ([4], [2]), _HEADS)], [totals[0] + of_key, totals[1] + of_value]
+
+    factor = _scale(query, scale)
+    rows = [query * factor, grad, hlo.unsqueeze(logsumexp, 3), hlo.sum(grad * result, [3], keepdim=True)]
+    rows = [hlo.materialize(_grouped(x, key)) for x in rows] + _grouped_masks(attn_mask, query, key)
+    key, value = hlo.materialize(key), hlo.materialize(value)
+    zeros = [hlo.full_like(x, 0) for x in (rows[0], key, value)]
+    of_query, of_key, of_value = _in_blocks(block, rows, key.shape[2], zeros[:1], zeros[1:])
+    return [_ungrouped(of_query) * factor, of_key, of_value]

@@ -1,0 +1,168 @@
+"""Softmax, layer norm and batch norm. Group and RMS norm are as fast when decomposed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_disc.lowering import hlo, ieee
+from torch_disc.lowering.builder import Value
+from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.ops.reductions import reduced_axes
+from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.shapes import Dim, Scalar, numel
+
+aten = torch.ops.aten
+
+
+def _below_maximum(x: Value, axes: Sequence[int]) -> Value:
+    return ieee.subtract(x, hlo.max(x, axes, keepdim=True))
+
+
+@lowers(aten._softmax.default, widen=True)
+def softmax(x: Value, dim: int) -> Value:
+    axes = reduced_axes(x, [dim])
+    weights = hlo.exp(_below_maximum(x, axes))
+    return weights / hlo.sum(weights, axes, keepdim=True)
+
+
+@lowers(aten._log_softmax.default, widen=True)
+def log_softmax(x: Value, dim: int) -> Value:
+    axes = reduced_axes(x, [dim])
+    shifted = _below_maximum(x, axes)
+    return shifted - hlo.log(ieee.fence(hlo.sum(hlo.exp(shifted), axes, keepdim=True)))
+
+
+@lowers(aten._softmax_backward_data.default, widen=True)
+def softmax_backward(grad: Value, y: Value, dim: int) -> Value:
+    return y * (grad - hlo.sum(grad * y, reduced_axes(y, [dim]), keepdim=True))
+
+
+@lowers(aten._log_softmax_backward_data.default, widen=True)
+def log_softmax_backward(grad: Value, y: Value, dim: int) -> Value:
+    return grad - hlo.exp(y) * hlo.sum(grad, reduced_axes(y, [dim]), keepdim=True)
+
+
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    return hlo.sum(x, axes, keepdim=True) / numel(x.shape[axis] for axis in axes)
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """In two passes: the mean of squares less the squared mean loses every digit far from zero."""
+    mean = _mean(x, axes)
+    # Hidden, or XLA would store this difference for the caller to reuse, instead of fusing it into the sum.
+    centred = x - hlo.barrier(mean)
+    return mean, _mean(centred * centred, axes)
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _through_moments(grad: Value, normal: Value, axes: Sequence[int]) -> Value:
+    """The gradient of `normal`, less what its mean and variance take back."""
+    return grad - _mean(grad, axes) - normal * _mean(grad * normal, axes)
+
+
+@lowers(aten.native_layer_norm.default, widen=True)
+def layer_norm(
+    x: Value, normalized_shape: list[Dim], weight: Value | None, bias: Value | None, eps: Scalar
+) -> list[Value]:
+    axes = range(x.rank - len(normalized_shape), x.rank)
+    if 0 in normalized_shape:
+        return [x, hlo.sum(x, axes, keepdim=True), _mean(x, axes)]
+    mean, variance = _moments(x, axes)
+    scale = hlo.rsqrt(variance + eps)
+    return [_affine((x - mean) * scale, weight, bias), mean, scale]
+
+
+@lowers(aten.native_layer_norm_backward.default, widen=True)
+def layer_norm_backward(
+    grad: Value, x: Value, normalized_shape: list[Dim], mean: Value, scale: Value, weight: Value | None
+) -> list[Value]:
+    rows = range(x.rank - len(normalized_shape))
+    axes = range(len(rows), x.rank)
+    kept = (*x.shape[: len(rows)], *[1] * len(axes))
+    mean, scale = hlo.reshape(mean, kept), hlo.reshape(scale, kept)
+    normal = (x - mean) * scale
+    of_input = _through_moments(_affine(grad, weight, None), normal, axes) * scale
+    return [of_input, hlo.sum(grad * normal, rows), hlo.sum(grad, rows)]
+
+
+def _by_channel(x: Value, vector: Value) -> Value:
+    return hlo.reshape(vector.to(x.dtype), (1, x.shape[1], *[1] * (x.rank - 2)))
+
+
+def _channel_norm(x: Value, mean: Value, scale: Value, weight: Value | None, bias: Value | None) -> Value:
+    scale = scale if weight is None else scale * _by_channel(x, weight)
+    return _affine(x - mean, scale, None if bias is None else _by_channel(x, bias))
+
+
+@lowers(aten._native_batch_norm_legit_no_training.default, widen=True)
+def batch_norm_inference(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    *,
+    eps: Scalar,
+    out: Sequence[TensorType],
+) -> list[Value | None]:
+    scale = hlo.rsqrt(running_var.to(x.dtype) + eps)
+    result = _channel_norm(x, _by_channel(x, running_mean), _by_channel(x, scale), weight, bias)
+    # The CPU's kernel leaves the statistics empty.
+    return [result, None, None] if 0 in out[1].shape else [result, running_mean, scale]
+
+
+@lowers(aten._native_batch_norm_legit_functional.default, widen=True)
+def batch_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    training: bool,
+    momentum: Scalar,
+    eps: Scalar,
+    *,
+    out: Sequence[TensorType],
+) -> list[Value | None]:
+    if not training:
+        results = batch_norm_inference(x, weight, bias, running_mean, running_var, eps=eps, out=out)
+        return [*results, running_mean, running_var]
+    axes = [0, *range(2, x.rank)]
+    mean, variance = _moments(x, axes)
+    scale = hlo.rsqrt(variance + eps)
+    result = _channel_norm(x, mean, scale, weight, bias)
+    mean, variance, scale = (hlo.squeeze(statistic, axes) for statistic in (mean, variance, scale))
+    count = numel(x.shape[axis] for axis in axes)
+    unbiased = variance * count / (count - 1)
+    running = [
+        new * momentum + old.to(x.dtype) * (1 - momentum)
+        for new, old in ((mean, running_mean), (unbiased, running_var))
+    ]
+    return [result, mean, scale, *running]
+
+
+@lowers(aten.native_batch_norm_backward.default, widen=True)
+def batch_norm_backward(
+    grad: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    save_mean: Value,
+    save_invstd: Value,
+    train: bool,
+    eps: Scalar,
+) -> list[Value]:
+    axes = [0, *range(2, x.rank)]
+    mean, scale = (save_mean, save_invstd) if train else (running_mean, hlo.rsqrt(running_var + eps))
+    mean, scale = _by_channel(x, mean), _by_channel(x, scale)
+    normal = (x - mean) * scale
+    of_normal = _through_moments(grad, normal, axes) if train else grad
+    of_input = of_normal * (scale if weight is None else scale * _by_channel(x, weight))
+    return [of_input, hlo.sum(grad * normal, axes), hlo.sum(grad, axes)]

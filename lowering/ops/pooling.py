@@ -1,0 +1,223 @@
+"""Maximum and average pooling: plain, adaptive and fractional, and their gradients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.builder import Builder, Value
+from torch_disc.lowering.dtypes import highest, lowest
+from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.ops.reductions import row_major_position
+from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.shapes import Dim, Scalar, Shape, numel
+from torch_disc.lowering.windows import Window, per_axis
+
+aten = torch.ops.aten
+
+MAX_TAPS = 27  # up to here, shifted copies are faster than the compiler's windows
+NOWHERE = highest(torch.int64)  # the index of padding
+
+
+def _spatial_rank(node: Node) -> int:
+    return 3 if "3d" in node.name else 2
+
+
+def _window(node: Node, counts: Shape) -> Window:
+    rank, given = _spatial_rank(node), node.arguments
+    size, stride = given["kernel_size"], given["stride"] or given["kernel_size"]
+    geometry = size, stride, given["padding"], given.get("dilation", [1])
+    size, stride, padding, dilation = (per_axis(values, rank) for values in geometry)
+    return Window(size, stride, padding, dilation, counts[-rank:])
+
+
+def _fold(
+    operands: Sequence[Value],
+    combine: Callable[..., list[Value]],
+    identities: Sequence[Scalar],
+    window: Window,
+) -> list[Value]:
+    """Reduce each window of several tensors together."""
+    x = operands[0]
+    if window.volume <= MAX_TAPS and "row_major_kernels" in x.builder.capabilities.traits:
+        taps = [window.taps(window.padded(*pair)) for pair in zip(operands, identities, strict=True)]
+        return list(functools.reduce(lambda u, v: tuple(combine(*u, *v)), zip(*taps, strict=True)))
+    ones = (1,) * (x.rank - window.rank)
+    padding = [(0, 0)] * len(ones) + window.padding(x.shape[len(ones) :])
+    geometry = ones + window.size, ones + window.stride, padding, ones + window.dilation
+    return list(map(window.cropped, hlo.reduce_window(operands, combine, identities, *geometry)))
+
+
+def _larger(u: Value, i: Value, v: Value, j: Value) -> list[Value]:
+    """ATen's choice: the first of the largest, or the last NaN."""
+    second = hlo.where(hlo.is_nan(v), hlo.eq(u, u) | (j > i), (v > u) | (hlo.eq(u, v) & (j < i)))
+    return [hlo.where(second, v, u), hlo.where(second, j, i)]
+
+
+def _positions(x: Value, rank: int) -> Value:
+    """Each element's index within its plane."""
+    positions = row_major_position(x.builder, x.shape[-rank:], range(rank), torch.int64)
+    return hlo.broadcast(positions, x.shape)
+
+
+@lowers(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+def max_pool(x: Value, *, node: Node, out: Sequence[TensorType]) -> list[Value]:
+    window = _window(node, out[0].shape)
+    # Apart, so that a graph that drops the indices does not pay for them.
+    [values] = _fold([x], lambda u, v: [hlo.maximum(u, v)], [lowest(x.dtype)], window)
+    _, indices = _fold([x, _positions(x, window.rank)], _larger, [lowest(x.dtype), NOWHERE], window)
+    return [values, indices]
+
+
+def _add_at(grad: Value, x: Value, indices: Value, rank: int) -> Value:
+    planes, pixels = numel(x.shape[:-rank]), numel(grad.shape[-rank:])
+    grad, indices = hlo.reshape(grad, (planes, pixels)), hlo.reshape(indices, (planes, pixels))
+    zeros = hlo.full(x.builder, (planes, numel(x.shape[-rank:])), 0, grad.dtype)
+    total = hlo.scatter(zeros, [hlo.iota(x.builder, grad.shape, 0), indices], [0, 1], grad, hlo.add)
+    return hlo.reshape(total, x.shape)
+
+
+@lowers(
+    aten.max_pool2d_with_indices_backward.default,
+    aten.max_pool3d_with_indices_backward.default,
+    aten.adaptive_max_pool2d_backward.default,
+    aten.adaptive_max_pool3d_backward.default,
+    aten.fractional_max_pool2d_backward.default,
+    aten.fractional_max_pool3d_backward.default,
+    widen=True,
+)
+def max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> Value:
+    return _add_at(grad, x, indices, _spatial_rank(node))
+
+
+def _divisors(x: Value, window: Window, count_include_pad: bool, override: int | None) -> Value:
+    """What each window's sum is divided by."""
+    b, dtype = x.builder, x.dtype
+    divisors = b.constant(override or 1, torch.int64)
+    for axis, length in enumerate(() if override else x.shape[-window.rank :]):
+        margin = window.before[axis] if count_include_pad else 0
+        start = hlo.iota(b, window.counts, axis) * window.stride[axis] - window.before[axis]
+        end = hlo.minimum(start + window.size[axis], length + margin)
+        divisors = divisors * (end - hlo.maximum(start, -margin))
+    return divisors.to(dtype)
+
+
+@lowers(aten.avg_pool2d.default, aten.avg_pool3d.default, widen=True)
+def avg_pool(
+    x: Value, *, count_include_pad: bool, divisor_override: int | None, node: Node, out: TensorType
+) -> Value:
+    window = _window(node, out.shape)
+    [sums] = _fold([x], lambda u, v: [u + v], [0], window)
+    return sums / _divisors(x, window, count_include_pad, divisor_override)
+
+
+def _ranges(x: Value, axis: int, start: Value, end: Value, longest: int, fill: Scalar) -> Value:
+    """Replace `axis` by two: which range, and its elements followed by `fill`."""
+    places = hlo.unsqueeze(start, 1) + hlo.iota(x.builder, (longest,), 0)
+    taken = hlo.take(x, places, axis)
+    inside = hlo.broadcast_in_dim(places < hlo.unsqueeze(end, 1), taken.shape, [axis, axis + 1])
+    return hlo.where(inside, taken, fill)
+
+
+@lowers(aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default, widen=True)
+def avg_pool_backward(
+    grad: Value, x: Value, *, count_include_pad: bool, divisor_override: int | None, node: Node
+) -> Value:
+    window = _window(node, grad.shape)
+    shares = grad / _divisors(x, window, count_include_pad, divisor_override)
+    for i, axis in enumerate(range(x.rank - window.rank, x.rank)):
+        # The windows that hold an element are a range.
+        size, stride = window.size[i], window.stride[i]
+        place = hlo.iota(x.builder, (x.shape[axis],), 0) + window.before[i]
+        first = hlo.maximum(place - size + stride, 0) / stride
+        end = hlo.minimum(place / stride + 1, window.counts[i])
+        shares = hlo.sum(_ranges(shares, axis, first, end, -(-size // stride), 0), [axis + 1])
+    return shares
+
+
+def _adaptive_ranges(b: Builder, length: Dim, count: Dim) -> tuple[Value, Value, int]:
+    """The starts and ends of `count` windows that cover `length`, and a bound on their sizes."""
+    length, count = int(length), int(count)
+    number = hlo.iota(b, (count,), 0)
+    longest = max(-(-(i + 1) * length // count) - i * length // count for i in range(count))
+    return number * length / count, ((number + 1) * length + count - 1) / count, longest
+
+
+def _adaptive_sum(x: Value, counts: Shape) -> Value:
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        if x.shape[axis] % count == 0:
+            split = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+            windows = hlo.reshape(x, split)
+        else:
+            windows = _ranges(x, axis, *_adaptive_ranges(x.builder, x.shape[axis], count), 0)
+        x = hlo.sum(windows, [axis + 1])
+    return x
+
+
+def _adaptive_volumes(x: Value, counts: Shape) -> Value:
+    volumes = x.builder.constant(1, torch.int64)
+    for axis, (length, count) in enumerate(zip(x.shape[-len(counts) :], counts, strict=True)):
+        start, end, _ = _adaptive_ranges(x.builder, length, count)
+        volumes = volumes * hlo.broadcast_in_dim(end - start, counts, [axis])
+    return volumes.to(x.dtype)
+
+
+@lowers(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default, widen=True)
+def adaptive_avg_pool(x: Value, *, node: Node, out: TensorType) -> Value:
+    counts = out.shape[-_spatial_rank(node) :]
+    return _adaptive_sum(x, counts) / _adaptive_volumes(x, counts)
+
+
+@lowers(aten._adaptive_avg_pool2d_backward.default, aten._adaptive_avg_pool3d_backward.default, widen=True)
+def adaptive_avg_pool_backward(grad: Value, x: Value, *, node: Node) -> Value:
+    # The windows that hold an element are those that pooling the other way would give it.
+    rank = _spatial_rank(node)
+    if 0 in grad.shape:
+        return hlo.full_like(x, 0)
+    return _adaptive_sum(grad / _adaptive_volumes(x, grad.shape[-rank:]), x.shape[-rank:])
+
+
+@lowers(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(x: Value, *, node: Node, out: Sequence[TensorType]) -> list[Value]:
+    rank, identities = _spatial_rank(node), [lowest(x.dtype), NOWHERE]
+    best = [x, _positions(x, rank)]
+    for axis in range(x.rank - rank, x.rank):
+        if out[0].shape[axis] == 1:
+            windows = [hlo.unsqueeze(part, axis) for part in best]
+        else:
+            ranges = _adaptive_ranges(x.builder, x.shape[axis], out[0].shape[axis])
+            windows = [
+                _ranges(part, axis, *ranges, fill) for part, fill in zip(best, identities, strict=True)
+            ]
+        best = hlo.reduce_many(windows, _larger, identities, [axis + 1])
+    return best
+
+
+@lowers(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(
+    x: Value, kernel_size: list[int], *, random_samples: Value, node: Node, out: Sequence[TensorType]
+) -> list[Value]:
+    b, rank = x.builder, _spatial_rank(node)
+    size, counts, planes = per_axis(kernel_size, rank), out[0].shape[-rank:], x.shape[:-rank]
+    samples = hlo.slice(hlo.slice(random_samples, 0, 0, numel(planes[:-1])), 1, 0, planes[-1])
+    shape = (*planes, *counts, *size)
+    coordinates = [hlo.iota(b, shape, axis) for axis in range(len(planes))]
+    for i, length in enumerate(x.shape[-rank:]):
+        # In two dimensions, the width's sample comes first.
+        sample = hlo.reshape(hlo.slice(samples, 2, 1 - i if rank == 2 else i, 1), (*planes, 1))
+        start = _fractional_starts(sample, int(length) - size[i], int(counts[i]))
+        start = hlo.broadcast_in_dim(start, shape, [*range(len(planes)), len(planes) + i])
+        coordinates.append(start + hlo.iota(b, shape, x.rank + i))
+    windows = [hlo.gather(part, coordinates, range(x.rank)) for part in (x, _positions(x, rank))]
+    return hlo.reduce_many(windows, _larger, [lowest(x.dtype), NOWHERE], range(x.rank, len(shape)))
+
+
+def _fractional_starts(sample: Value, last: int, count: int) -> Value:
+    b = sample.builder
+    number = hlo.iota(b, (count,), 0)
+    step = b.constant(last, sample.dtype) / hlo.barrier(b.constant(max(count - 1, 1), sample.dtype))
+    start = ((number.to(sample.dtype) + sample) * step).to(torch.int64) - (sample * step).to(torch.int64)
+    return hlo.where(hlo.eq(number, count - 1), last, start)

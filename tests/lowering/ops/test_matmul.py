@@ -1,0 +1,47 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import assert_gradients_lowered, assert_lowered, assert_padded
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def layers(x, up, down, bias):
+    hidden = F.linear(x, up, bias).relu()
+    return F.layer_norm(x + F.linear(hidden, down), x.shape[-1:])
+
+
+def weights(dtype=torch.float32):
+    return [(torch.randn(shape) / 12).to(dtype) for shape in ((256, 128), (128, 256), (256,))]
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (2, 3), (1, 32), (5, 7), (3, 40)])
+def test_linear_layers_of_few_and_many_rows(rows):
+    assert_gradients_lowered(layers, torch.randn(*rows, 128), *weights(), **CLOSE)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 100])
+def test_bfloat16_accumulates_in_float32(rows):
+    x = torch.randn(rows, 128).bfloat16()
+    assert_lowered(lambda x, up, _, bias: F.linear(x, up, bias), x, *weights(torch.bfloat16))
+
+
+def test_any_number_of_rows():
+    parameters = [torch.nn.Parameter(weight, requires_grad=False) for weight in weights()]
+    assert_padded(layers, torch.randn(2, 11, 128), *parameters, **CLOSE)
+
+
+def test_a_transposed_value_keeps_its_meaning_through_other_ops():
+    def moves(x, y):
+        z = x.permute(2, 0, 3, 1) * 2 + y
+        joined = torch.cat([z[:, 1:], y], 1).flip(2)
+        return (
+            z.reshape(2, 2, 2, 5, 1, 3).sum((0, 3)),
+            z.reshape(8, 15),
+            F.pad(joined, (1, 0, 0, 2)).amax(1, keepdim=True),
+            z.argmax(2),
+            torch.where(z > 0, y, z).int(),
+        )
+
+    assert_lowered(moves, torch.randn(2, 3, 4, 5), torch.randn(4, 2, 5, 3))
