@@ -42,6 +42,11 @@ def decomposes(*ops: Any) -> Callable[[F], F]:
     return register
 
 
+def keep_whole(op: Any) -> None:
+    """Drop our rewrite of an op that is about to get a rule. A rule displaces PyTorch's by itself."""
+    _OWN.pop(op, None)
+
+
 @functools.cache
 def _pytorch_decompositions() -> dict[Any, Callable[..., Any]]:
     # The public core_aten_decompositions() spends 0.15 s on adding the composite ops, which

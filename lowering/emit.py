@@ -38,7 +38,10 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
                 else:
                     results = rules()[node.op].apply(b, node, read, out)
                 _bind(b, node.result, results, values)
-        except (NeedsStaticSizes, CompileError):
+        except NeedsStaticSizes as need:
+            need.add_note(b.where)
+            raise
+        except CompileError:
             raise
         except Exception as error:
             raise CompileError(f"Lowering {node.op} ({node.where}) failed: {error!r}") from error

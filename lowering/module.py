@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
 
 import sympy
 import torch
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, stablehlo
 
 from torch_disc.counters import count
 from torch_disc.errors import CompileError
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Sizes, Type, Value
+from torch_disc.lowering.context import mlir_context
 from torch_disc.lowering.emit import emit_graph, specialized_type
 from torch_disc.lowering.graph import Graph, TensorType, Var
 from torch_disc.lowering.hlo.symbols import symbol_dtype
@@ -37,7 +35,7 @@ def lower(
     `pause` is called between nodes.
     """
     count("lowerings")
-    with _context(), ir.Location.unknown():
+    with mlir_context(), ir.Location.unknown():
         b = Builder(sizes, capabilities, pause)
         tensors = [specialized_type(b, var) for var in graph.inputs if isinstance(var, Var)]
         measured = _measurable_symbols(tensors) if sizes.unbounded else {}
@@ -59,43 +57,33 @@ def lower(
 
             outputs = [specialized_type(b, var) for var in graph.outputs]
             results = [hlo.transpose(x, _order(t)) for x, t in zip(results, outputs, strict=True)]
+            kinds = [(memory or {}).get(var, "device") for var in graph.outputs]
+            results = list(map(_placed, results, kinds))
             if b.checks and b.failure is not None:
                 outputs.append(TensorType(torch.int32, (), (), device))
                 results.append(b.failure)
+                kinds.append("device")
             b.emit_many("func.return", results, [])
 
         signature = ir.FunctionType.get([x.ir.type for x in stored], [x.ir.type for x in results])
         main.attributes["sym_name"] = ir.StringAttr.get("main")
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
+        if memory:
+            attributes = [ir.DictAttr.get({"mhlo.memory_kind": ir.StringAttr.get(kind)}) for kind in kinds]
+            main.attributes["res_attrs"] = ir.ArrayAttr.get(attributes)
         try:
             module.operation.verify()
         except ir.MLIRError as error:
             raise CompileError(f"The StableHLO module is invalid: {error}") from error
 
-        output_specs = [_spec(b, t, device) for t in outputs]
-        for i, var in enumerate(graph.outputs):
-            if memory and var in memory:
-                output_specs[i] = dataclasses.replace(output_specs[i], memory=memory[var])
         return Program(
             stablehlo=module.operation.get_asm(enable_debug_info=True, assume_verified=True),
             digest=hashlib.sha256(module.operation.get_asm(assume_verified=True).encode()).hexdigest(),
             inputs=tuple(_spec(b, t, device) for t in inputs),
-            outputs=tuple(output_specs),
+            outputs=tuple(_spec(b, t, device, kind) for t, kind in zip(outputs, kinds, strict=True)),
             scalars=tuple(symbol.name for symbol in passed),
             checks=tuple(b.checks),
         )
-
-
-def _context() -> ir.Context:
-    registry = ir.DialectRegistry()
-    _jax_mlir_ext.register_dialects(registry)
-    context = ir.Context(load_on_create_dialects=[])
-    context.enable_multithreading(False)  # no threads to lose in a fork
-    context.append_dialect_registry(registry)
-    context.load_all_available_dialects()
-    stablehlo.register_dialect(context)
-    chlo.register_dialect(context)
-    return context
 
 
 def _order(t: TensorType) -> tuple[int, ...]:
@@ -107,9 +95,22 @@ def _stored_type(t: TensorType) -> Type:
     return t.dtype, [t.shape[axis] for axis in _order(t)]
 
 
-def _spec(b: Builder, t: TensorType, device: torch.device) -> TensorSpec:
+def _placed(x: Value, memory: str) -> Value:
+    if memory == "device":
+        return x
+    hlo.require_static(x, range(x.rank))  # cutting off padding would copy it out of that memory
+    placement = ir.DictAttr.get({"_xla_buffer_placement": ir.StringAttr.get(memory)})
+    attributes = {
+        "call_target_name": ir.StringAttr.get("annotate_device_placement"),
+        "has_side_effect": True,
+        "mhlo.frontend_attributes": placement,
+    }
+    return x.builder.emit("custom_call", [x], x.dtype, x.shape, **attributes)
+
+
+def _spec(b: Builder, t: TensorType, device: torch.device, memory: str = "device") -> TensorSpec:
     shape = tuple(None if isinstance(size, Size) else size for size in b.stored_shape(t.shape))
-    return TensorSpec(t.dtype, shape, device, _order(t))
+    return TensorSpec(t.dtype, shape, device, _order(t), memory)
 
 
 def _measurable_symbols(tensors: list[TensorType]) -> dict[sympy.Symbol, tuple[int, int]]:

@@ -24,6 +24,8 @@ Buffer = Any
 Flags = Mapping[str, bool | int | float | str]
 Error = _jax.JaxRuntimeError
 
+# jaxlib 0.10 would check each result in Python, which imports jax.
+_SKIP_CHECKS = (True,) if "_skip_checks" in _jax.array_result_handler.__doc__ else ()
 _environment_lock = threading.Lock()
 
 
@@ -86,7 +88,8 @@ class Device:
     ) -> Callable[[list[Buffer]], list[Buffer]]:
         """How to execute, given each output's type and memory kind."""
         handlers = [
-            _jax.array_result_handler(array, self._sharding(memory), True, True) for array, memory in outputs
+            _jax.array_result_handler(array, self._sharding(memory), True, *_SKIP_CHECKS)
+            for array, memory in outputs
         ]
         execute = loaded.execute_sharded
         return lambda inputs: execute(inputs).consume_with_handlers(handlers)
@@ -99,8 +102,34 @@ class Device:
             array, self._sharding(), [view], [self.handle], True, False, zero_copy, True
         )
 
+    def put(self, data: np.ndarray) -> Buffer:
+        """Copy an array to the device."""
+        array, copy = ArrayType(data.shape, data.dtype), _jax.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
+        return _jax.batched_device_put(array, self._sharding(), [data], [self.handle], True, True, copy, True)
+
+    def ready_stream(self) -> int:
+        """The one kind of stream that `from_dlpack` can wait for."""
+        return self.handle.get_stream_for_external_ready_events()
+
+    def from_dlpack(self, capsule: Any, stream: int | None) -> Buffer:
+        """Share memory that is ready once `stream` gets here. Unlike JAX's own, keeps 64-bit types."""
+        return _jax.dlpack_managed_tensor_to_buffer(capsule, self.handle, stream, False)
+
 
 to_dlpack: Callable[..., Any] = _jax.buffer_to_dlpack_managed_tensor
+
+
+def to_numpy(buffer: Buffer) -> np.ndarray:
+    return buffer._single_device_array_to_np_array_did_copy()[0]
+
+
+def address(buffer: Buffer) -> int:
+    """Waits for the buffer's contents."""
+    return buffer.block_until_ready().unsafe_buffer_pointer()
+
+
+def output_memory_kinds(loaded: Any) -> Sequence[str]:
+    return loaded.get_output_memory_kinds()[0]
 
 
 def optimized_hlo(loaded: Any) -> str:
@@ -109,6 +138,16 @@ def optimized_hlo(loaded: Any) -> str:
 
 def temporary_bytes(loaded: Any) -> int:
     return loaded.get_compiled_memory_stats().temp_size_in_bytes
+
+
+def to_portable(stablehlo: str, opset: str) -> bytes:
+    """Unlike StableHLO's own serializer, this one takes the CHLO operations too."""
+    return _jax.mlir.serialize_portable_artifact(stablehlo, opset)
+
+
+def refine_shapes(stablehlo: str) -> bytes:
+    """Make every shape static, in a module whose inputs are. The result is bytecode."""
+    return _jax.mlir.refine_polymorphic_shapes(stablehlo.encode())
 
 
 def _quiet() -> None:
@@ -130,6 +169,29 @@ def cpu_device(threads: int) -> Device:
                 del os.environ["PJRT_NPROC"]
             else:
                 os.environ["PJRT_NPROC"] = previous
+
+
+def plugin_client(name: str, library: str, options: Mapping[str, Any]) -> Any:
+    _quiet()
+    if not xla_client.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_dynamically(name, library)
+    return _c_api_client(name, options)
+
+
+def jax_plugin_client(name: str, options: Mapping[str, Any]) -> Any:
+    """A client of a plugin that is packaged for JAX, and so must be loaded by JAX, once for both of us."""
+    from jax._src import xla_bridge
+
+    xla_bridge._discover_and_register_pjrt_plugins()  # starts no client
+    if not xla_client.pjrt_plugin_loaded(name):
+        raise Error("JAX could not load it, and has logged why.")
+    return _c_api_client(name, options)
+
+
+def _c_api_client(name: str, options: Mapping[str, Any]) -> Any:
+    if not xla_client.pjrt_plugin_initialized(name):
+        xla_client.initialize_pjrt_plugin(name)
+    return xla_client.make_c_api_client(name, dict(options))
 
 
 def cpu_compile_request(stablehlo: str, flags: Flags, threads: int) -> tuple[list[str], bytes]:

@@ -11,25 +11,54 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from torch_disc.counters import stats
-from torch_disc.errors import ConfigurationError, DiscError, DiscWarning, UnsupportedError
+from torch_disc.errors import ConfigurationError, DiscError, DiscWarning, PlacementError, UnsupportedError
 
 if TYPE_CHECKING:
     from torch_disc.ahead_of_time import precompile
+    from torch_disc.annotating import annotate
+    from torch_disc.exporting.exporter import export
+    from torch_disc.exporting.loader import load
+    from torch_disc.extending import register_decomposition, register_lowering
+    from torch_disc.runtime.accelerators import Accelerator, get_accelerator
+    from torch_disc.runtime.accelerators.plugin import PjrtAccelerator
     from torch_disc.runtime.background import wait_for_compiles
+    from torch_disc.runtime.memory import MemoryKind
+    from torch_disc.specs import Capabilities
 
 __version__ = "0.1.0"
 
 _LAZY = {
+    "Accelerator": "runtime.accelerators",
+    "Capabilities": "specs",
+    "MemoryKind": "runtime.memory",
+    "PjrtAccelerator": "runtime.accelerators.plugin",
+    "annotate": "annotating",
+    "get_accelerator": "runtime.accelerators",
+    "export": "exporting.exporter",
+    "load": "exporting.loader",
     "precompile": "ahead_of_time",
+    "register_decomposition": "extending",
+    "register_lowering": "extending",
     "wait_for_compiles": "runtime.background",
 }
 
 __all__ = [
+    "Accelerator",
+    "Capabilities",
     "ConfigurationError",
     "DiscError",
     "DiscWarning",
+    "MemoryKind",
+    "PjrtAccelerator",
+    "PlacementError",
     "UnsupportedError",
+    "annotate",
+    "export",
+    "get_accelerator",
+    "load",
     "precompile",
+    "register_decomposition",
+    "register_lowering",
     "stats",
     "wait_for_compiles",
 ]

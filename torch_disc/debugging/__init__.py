@@ -1,0 +1,1 @@
+"""Ways to see inside: reports, dumps, progress, and the comparison with ATen."""

@@ -1,0 +1,265 @@
+"""Writes a model as one StableHLO module with its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from torch_disc import __version__, events
+from torch_disc.errors import ConfigurationError, UnsupportedError
+from torch_disc.exporting import archive, programs, trees
+from torch_disc.exporting.manifest import KIND, Executable, Failure, Input, Manifest, Output
+from torch_disc.exporting.tracing import Dimensions, trace
+from torch_disc.lowering import generator
+from torch_disc.lowering.boundary import row_major
+from torch_disc.lowering.builder import Sizes
+from torch_disc.lowering.graph import Graph, Node, Var
+from torch_disc.lowering.importer import import_graph
+from torch_disc.lowering.module import lower
+from torch_disc.lowering.registry import why_unsupported
+from torch_disc.lowering.shapes import NeedsStaticSizes, Size
+from torch_disc.runtime import cache
+from torch_disc.runtime.accelerators import accelerator_for
+from torch_disc.runtime.cache.encoding import to_json
+from torch_disc.specs import Capabilities, Program
+
+aten = torch.ops.aten
+
+
+def export(
+    module: Callable[..., Any],
+    args: Sequence[Any],
+    path: archive.StrPath,
+    dynamic_shapes: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Write `module` to one file, which `torch_disc.load` runs without the module's source.
+
+    `args` and `kwargs` are example inputs, and `dynamic_shapes` is as in `torch.export.export`.
+    """
+    if not isinstance(args, tuple | list):
+        raise ConfigurationError(f"args is a {type(args).__name__}. Give a tuple of inputs, such as (x,).")
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigurationError(f"path is a {type(path).__name__}. Give the name of the file to write.")
+    module, args, kwargs = _as_module(module), tuple(args), dict(kwargs or {})
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection, which knows tensors by their identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    positional = _positional_names(module, len(args))
+    examples = {**dict(zip(positional, args, strict=False)), **kwargs}
+    model = _Model(trace(module, args, kwargs, dynamic_shapes), examples, dynamic_shapes)
+
+    device = model.device()
+    if (accelerator := accelerator_for(device)) is None:
+        raise UnsupportedError(f"Cannot export a model on {device}, which has no accelerator.")
+    lowered = model.lower(accelerator.capabilities(), device)
+    stablehlo = programs.serialize(lowered.stablehlo)
+    manifest = model.manifest(lowered, device, positional, model.add_block(stablehlo))
+
+    # From the stored module, as any other machine will: what cannot be specialized fails here.
+    compiler = accelerator.compiler(accelerator.compile_backend, device)
+    with events.building(os.path.basename(path)) as build:
+        build.lowered(programs.specialize(manifest, stablehlo, manifest.example, device))
+        artifact = cache.artifact_for(build.program, compiler)
+    executable = Executable(model.add_block(artifact.binary), to_json(artifact.target))
+    manifest = dataclasses.replace(manifest, executables=(executable,))
+    archive.write(path, KIND, dataclasses.asdict(manifest), model.blocks)
+
+
+class _Model:
+    """Sorts a trace's inputs and outputs into the file's. The module takes the arguments' tensors first."""
+
+    def __init__(self, program: ExportedProgram, examples: Mapping[str, Any], dynamic_shapes: Any) -> None:
+        self.program = program
+        self.graph = import_graph(program.graph_module)
+        self.blocks: list[torch.Tensor] = []
+        self.inputs: dict[Var, tuple[str, str, int]] = {}  # each with its role, name and index
+        self.outputs: list[tuple[Var, Var | None]] = []  # each with the input that it updates
+
+        nodes, asserted = self._without_bookkeeping()
+        self.nodes = nodes
+        self._refuse(lambda node: "depends on a tensor's values" if node.defines else None)
+        self.leaves: list[tuple[Any, Any]] = []  # traced and example values
+        self.arguments = self._add_arguments(examples)
+        self.dimensions = Dimensions(program, self.leaves, dynamic_shapes)
+        self.conditions = self.dimensions.conditions(asserted)
+        self.result = self._add_outputs()
+        self._add_weights()
+        for node in self.graph.nodes:
+            if node.op is generator.seed:
+                self.inputs[node.result] = ("seed", "seed", 0)
+
+    def _without_bookkeeping(self) -> tuple[list[Node], list[Any]]:
+        """The nodes that compute, and the conditions that others assert."""
+        asserts = [node for node in self.graph.nodes if node.op is aten._assert_scalar.default]
+        nodes = [node for node in self.graph.nodes if node not in asserts and node.op is not generator.seed]
+        return nodes, [node.args[0] for node in asserts]
+
+    def _refuse(self, why: Callable[[Node], str | None]) -> None:
+        refused = {node.name: (reason, node.where) for node in self.nodes[::-1] if (reason := why(node))}
+        if refused:
+            lines = [f"{name} {reason} ({where})." for name, (reason, where) in reversed(refused.items())]
+            advice = (
+                "An exported model has no PyTorch to fall back to. Change the model, or register a lowering"
+            )
+            raise UnsupportedError("\n".join([*lines, f"{advice}: docs/extending.md."]))
+
+    def _add_arguments(self, examples: Mapping[str, Any]) -> dict[str, trees.Tree]:
+        specs = zip(self.program.graph_signature.input_specs, self.graph.inputs, strict=True)
+        traced = (value for spec, value in specs if spec.kind is InputKind.USER_INPUT)
+
+        def leaf(example: Any, path: str) -> trees.Tree:
+            value, index = next(traced), len(self.leaves)
+            if isinstance(value, Size):
+                self.leaves.append((value, example))
+                return {"kind": "number", "formula": str(value)}
+            if not isinstance(example, torch.Tensor):
+                return trees.constant(example, path)
+            self.leaves.append((_dense(value, path), example))
+            self.inputs[value] = ("argument", path, index)
+            return {"kind": "tensor", "index": index}
+
+        return {name: trees.describe(example, name, leaf) for name, example in examples.items()}
+
+    def _add_outputs(self) -> trees.Tree:
+        signature = self.program.graph_signature
+        specs = zip(signature.input_specs, self.graph.inputs, strict=True)
+        by_name = {(spec.target is None, spec.target or spec.arg.name): value for spec, value in specs}
+        returned, fakes, updates = [], [], []
+        results = zip(
+            signature.output_specs, self.graph.outputs, self.program.graph.output_node().args[0], strict=True
+        )
+        for spec, value, node in results:
+            if spec.kind is OutputKind.USER_OUTPUT:
+                returned.append(value)
+                fakes.append(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
+            elif spec.kind is not OutputKind.TOKEN:  # its op has no lowering, which makes a better error
+                updates.append((value, by_name[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target]))
+        traced = iter(returned)
+
+        def leaf(fake: Any, path: str) -> trees.Tree:
+            value = next(traced)
+            if isinstance(value, Size):
+                return {"kind": "number", "formula": self.dimensions.formula(value)}
+            if not isinstance(fake, torch.Tensor):
+                return trees.constant(fake if isinstance(value, Var) else value, path)
+            self.outputs.append((_dense(value, path), None))
+            return {"kind": "tensor", "index": len(self.outputs) - 1}
+
+        result = trees.describe(pytree.tree_unflatten(fakes, self.program.call_spec.out_spec), "result", leaf)
+        self.outputs += updates
+        if not self.outputs:
+            raise UnsupportedError("Cannot export a model that neither returns nor changes a tensor.")
+        return result
+
+    def _add_weights(self) -> None:
+        """Parameters, buffers and constants. The unused are left out, and the tied are stored once."""
+        used = {var for node in self.nodes for var in node.inputs}.union(*self.outputs)
+        changed = {target for _, target in self.outputs}
+        tensors = {**self.program.constants, **self.program.state_dict}
+        blocks: dict[Hashable, int] = {}
+        owners: dict[int, list[tuple[Var, str]]] = {}
+        for spec, var in zip(self.program.graph_signature.input_specs, self.graph.inputs, strict=True):
+            if spec.target is None or var not in used or var.type is None:
+                continue
+            x: Any = tensors[spec.target]
+            identity = (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg())
+            if identity not in blocks:
+                blocks[identity] = self.add_block(x)
+            self.inputs[var] = ("weight", spec.target, blocks[identity])
+            owners.setdefault(x.untyped_storage().data_ptr(), []).append((var, spec.target))
+        for address, sharing in owners.items():
+            if address and len(sharing) > 1 and any(var in changed for var, _ in sharing):
+                names = " and ".join(name for _, name in sharing)
+                raise UnsupportedError(f"Cannot export: {names} share memory, which the model changes.")
+
+    def add_block(self, data: bytes | torch.Tensor) -> int:
+        self.blocks.append(archive.to_block(data))
+        return len(self.blocks) - 1
+
+    def device(self) -> torch.device:
+        return self.outputs[0][0].tensor.device
+
+    def lower(self, capabilities: Capabilities, device: torch.device) -> Program:
+        self._refuse(lambda node: why_unsupported(node, capabilities))
+        inputs = (*self.inputs, *map(Size, self.dimensions.symbols))
+        graph = Graph(inputs, tuple(self.nodes), tuple(var for var, _ in self.outputs), self.graph.constants)
+        try:
+            return lower(row_major(graph), Sizes(unbounded=True), capabilities, device)
+        except NeedsStaticSizes as need:
+            places = ", ".join(self._place(symbol) for symbol in self.dimensions.symbols.values())
+            culprit = next(iter(getattr(need, "__notes__", ())), "The model")
+            raise UnsupportedError(
+                f"{culprit} needs {need} at export, where {places}. Leave that size out of dynamic_shapes."
+            ) from None
+
+    def _place(self, symbol: Any) -> str:
+        name = next(
+            (name for role, name, i in self.inputs.values() if (role, i) == ("argument", symbol.leaf)), ""
+        )
+        return f"{symbol.name} follows {f'{name}.shape[{symbol.axis}]' if name else 'an int argument'}"
+
+    def manifest(
+        self, lowered: Program, device: torch.device, positional: Sequence[str], block: int
+    ) -> Manifest:
+        def array(var: Var) -> tuple[torch.dtype, tuple[str, ...]]:
+            return var.tensor.dtype, tuple(map(self.dimensions.formula, var.tensor.shape))
+
+        symbols = tuple(self.dimensions.symbols.values())
+        names = [symbol.name for symbol in symbols]
+        positions: dict[Var | None, int] = {var: i for i, var in enumerate(self.inputs)}
+        return Manifest(
+            producer=f"torch-disc {__version__}, torch {torch.__version__}",
+            device=device.type,
+            module=block,
+            inputs=(
+                *(Input(*array(var), *origin) for var, origin in self.inputs.items()),
+                *(Input(torch.int64, (), "symbol", name, names.index(name)) for name in lowered.scalars),
+            ),
+            outputs=tuple(Output(*array(var), positions.get(target)) for var, target in self.outputs),
+            # The folders of the author's machine are no part of a model.
+            failures=tuple(
+                Failure(check.exception, check.message, re.sub(r" at .*[/\\]", " at ", check.where))
+                for check in lowered.checks
+            ),
+            symbols=symbols,
+            conditions=self.conditions,
+            positional=tuple(positional),
+            arguments=self.arguments,
+            result=self.result,
+        )
+
+
+def _dense(var: Var, path: str) -> Var:
+    if var.type is None:
+        raise UnsupportedError(f"Cannot export {path}, which is not a plain dense tensor.")
+    return var
+
+
+def _as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return getattr(model, "_orig_mod", model)  # the result of torch.compile
+    if not callable(model):
+        raise ConfigurationError(f"export takes a module or a function, not a {type(model).__name__}.")
+    wrapper = torch.nn.Module()
+    wrapper.forward = model
+    return wrapper
+
+
+def _positional_names(module: torch.nn.Module, given: int) -> list[str]:
+    names = []
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}[{i}]" for i in range(given - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names

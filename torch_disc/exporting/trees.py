@@ -1,0 +1,179 @@
+"""The nesting of a model's arguments and results, as JSON. A tree is an object whose "kind" is
+
+tensor    with "index": the next argument leaf, or one of the module's outputs
+number    with "formula": an integer that follows the sizes
+constant  with "value": None, a bool, a number or a string
+tuple, list                   with "items"
+dict                          with "keys" and "items"
+namedtuple, record            with "keys", "items", "class", and "absent": the fields that are None
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from torch_disc.errors import DiscError, UnsupportedError
+from torch_disc.exporting.formulas import evaluate
+
+Tree = dict[str, Any]
+Assemble = Callable[[Sequence[Any], Mapping[str, int]], Any]  # from the outputs and the symbols
+
+
+class InputError(DiscError, ValueError):
+    """A loaded model was called with something that it was not exported for."""
+
+
+class Record(dict[str, Any]):
+    """Stands in for a class that is not imported. Read a field by name, by key or by position."""
+
+    def __init__(self, fields: Any = (), absent: Sequence[str] = ()) -> None:
+        super().__init__(fields)
+        self._absent = tuple(absent)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self or name in vars(self).get("_absent", ()):
+            return self.get(name)
+        raise AttributeError(f"The result has no field {name!r}. It has: {', '.join(self)}.")
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.to_tuple()[key] if isinstance(key, int | slice) else super().__getitem__(key)
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+
+pytree.register_pytree_node(
+    Record,
+    lambda record: (list(record.values()), (tuple(record), record._absent)),
+    lambda items, context: Record(zip(context[0], items, strict=True), context[1]),
+)
+
+
+def describe(value: Any, path: str, leaf: Callable[[Any, str], Tree]) -> Tree:
+    """Calls `leaf` with each leaf and its path, in the order in which torch flattens them."""
+    if pytree.tree_is_leaf(value):
+        return leaf(value, path)
+    children, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
+    items = [describe(child, path + pytree.keystr(key), leaf) for key, child in children]
+    cls = type(value)
+    if cls in (tuple, list):
+        return {"kind": cls.__name__, "items": items}
+    keys = [getattr(key, "key", getattr(key, "name", None)) for (key,), _ in children]
+    if isinstance(value, tuple):
+        keys = list(getattr(cls, "__match_args__", keys))
+    if isinstance(value, dict) and not dataclasses.is_dataclass(value):
+        if all(isinstance(key, str | int) for key in keys):
+            return {"kind": "dict", "keys": keys, "items": items}
+    elif all(isinstance(key, str) for key in keys) and (isinstance(value, tuple) or _has_fields(value, keys)):
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        return {
+            "kind": "namedtuple" if isinstance(value, tuple) else "record",
+            "keys": keys,
+            "items": items,
+            "class": f"{cls.__module__}:{cls.__qualname__}",
+            "absent": [field.name for field in fields if field.name not in keys],
+        }
+    raise UnsupportedError(
+        f"Cannot export {path}, which is a {cls.__name__}. Use tuples, lists, named tuples, dataclasses, and "
+        "dicts whose keys are strings or integers."
+    )
+
+
+def _has_fields(value: Any, keys: Sequence[Any]) -> bool:
+    return all(hasattr(value, key) for key in keys)
+
+
+def constant(value: Any, path: str) -> Tree:
+    if value is not None and type(value) not in (bool, int, float, str):
+        raise UnsupportedError(
+            f"Cannot export {path}: a {type(value).__name__} is no tensor, number or string."
+        )
+    return {"kind": "constant", "value": value}
+
+
+def flatten(tree: Tree, value: Any, path: str) -> Iterator[tuple[Any, Tree, str]]:
+    """The tensors and dynamic numbers in `value`, each with its leaf and its path."""
+    kind = tree["kind"]
+    if kind in ("tensor", "number"):
+        yield value, tree, path
+    elif kind == "constant":
+        fixed = tree["value"]
+        if type(value) is not type(fixed) or (value != fixed and repr(value) != repr(fixed)):  # NaN
+            raise InputError(f"{path} is {_brief(value)}, but it was fixed to {fixed!r} at export.")
+    else:
+        for item, (child, step) in zip(tree["items"], _children(tree, value, path), strict=True):
+            yield from flatten(item, child, path + step)
+
+
+def _children(tree: Tree, value: Any, path: str) -> list[tuple[Any, str]]:
+    kind, count = tree["kind"], len(tree["items"])
+    if kind in ("tuple", "list", "namedtuple"):
+        if isinstance(value, tuple | list) and len(value) == count:
+            return [(child, f"[{i}]") for i, child in enumerate(value)]
+        raise InputError(f"{path} is {_brief(value)}, but the model takes a {kind} of {count} items.")
+    keys = tree["keys"]
+    if isinstance(value, Mapping):
+        if set(value) == set(keys):
+            return [(value[key], f"[{key!r}]") for key in keys]
+    elif kind == "record" and _has_fields(value, keys):
+        if all(getattr(value, name, None) is None for name in tree["absent"]):
+            return [(getattr(value, key), f".{key}") for key in keys]
+    raise InputError(f"{path} is {_brief(value)}, but the model takes a {kind} with exactly {keys}.")
+
+
+def _brief(value: Any) -> str:
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, Mapping):
+        return f"a {type(value).__name__} with {list(value)}"
+    return f"a {type(value).__name__}" + (
+        f" of {len(value)} items" if isinstance(value, tuple | list) else ""
+    )
+
+
+def assembler(tree: Tree) -> Assemble:
+    match tree["kind"]:
+        case "tensor":
+            return lambda outputs, symbols: outputs[tree["index"]]
+        case "number":
+            return lambda outputs, symbols: evaluate(tree["formula"], symbols)
+        case "constant":
+            return lambda outputs, symbols: tree["value"]
+    build, parts = _constructor(tree), [assembler(item) for item in tree["items"]]
+    return lambda outputs, symbols: build([part(outputs, symbols) for part in parts])
+
+
+def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
+    kind = tree["kind"]
+    if kind in ("tuple", "list"):
+        return tuple if kind == "tuple" else list
+    keys = tree["keys"]
+    if kind == "dict":
+        return lambda items: dict(zip(keys, items, strict=True))
+
+    # A file's word is no reason to import a module, or to call anything but a container's constructor.
+    module, _, name = tree["class"].partition(":")
+    cls: Any = functools.reduce(
+        lambda owner, part: getattr(owner, "__dict__", {}).get(part), name.split("."), sys.modules.get(module)
+    )
+    if kind == "namedtuple":
+        if not (isinstance(cls, type) and issubclass(cls, tuple) and _fields(cls) == keys):
+            cls = collections.namedtuple(name.rpartition(".")[2], keys, rename=True)
+        return getattr(cls, "_make", cls)
+    absent = dict.fromkeys(tree["absent"])
+    if isinstance(cls, type) and cls in pytree.SUPPORTED_NODES and set(_fields(cls)) == {*keys, *absent}:
+        return lambda items: cls(**dict(zip(keys, items, strict=True)), **absent)
+    return lambda items: Record(zip(keys, items, strict=True), list(absent))
+
+
+def _fields(cls: type) -> list[str]:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls) if field.init]
+    return list(getattr(cls, "__match_args__", ()))

@@ -1,0 +1,55 @@
+"""Finds the operator that a user names."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from torch_disc.errors import ConfigurationError
+
+_NAME = re.compile(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)(?:\.(\w+))?")
+
+
+def overloads(op: object) -> list[OpOverload]:
+    """The overloads of `op` that a captured graph can hold.
+
+    `op` is a name such as "aten.sin", a member of `torch.ops`, or a `torch.library.custom_op`.
+    """
+    found = _look_up(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
+    if isinstance(found, OpOverloadPacket):
+        candidates = [getattr(found, name) for name in found.overloads()]
+    elif isinstance(found, OpOverload):
+        candidates = [found]
+    else:
+        raise ConfigurationError(
+            f"{op!r} is not an operator. Give a member of torch.ops, a torch.library.custom_op, or the name "
+            'of one that is defined already, such as "aten.sin".'
+        )
+    # The others are TorchScript's, for Python numbers and lists.
+    kernels = [overload for overload in candidates if torch._C._dispatch_has_kernel(overload.name())]
+    traced = [overload for overload in kernels if not _is_composite(overload)]
+    if not traced or all(_is_out_variant(overload) for overload in traced) and len(traced) < len(kernels):
+        raise ConfigurationError(
+            f"{found} never reaches the backend: PyTorch first rewrites it into other operators. Name those "
+            "instead. torch_disc.explain lists them."
+        )
+    return traced
+
+
+def _look_up(name: str) -> object:
+    match = _NAME.fullmatch(name)
+    packet = match and getattr(getattr(torch.ops, match[1]), match[2], None)
+    return getattr(packet, match[3], None) if match and match[3] else packet
+
+
+def _is_composite(op: OpOverload) -> bool:
+    def has(key: str) -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CompositeExplicitAutograd"))
+
+
+def _is_out_variant(op: OpOverload) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
