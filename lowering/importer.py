@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ConvertIntKey, DivideByKey, re
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_disc import errors
 from torch_disc.errors import DiscError
 from torch_disc.lowering.graph import Graph, Node, Source, TensorType, Var, leaves, map_leaves
 from torch_disc.lowering.shapes import from_sympy
@@ -27,7 +28,7 @@ _NUMBERS = (*_SYMBOLIC, int, float, bool)
 _TRACE_HINTS = {aten._assert_tensor_metadata.default}
 _WITH_EFFECTS = torch.ops.higher_order.with_effects
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 
 
 def import_graph(module: fx.GraphModule) -> Graph:
@@ -145,7 +146,7 @@ def _access(key: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def source_of(stack_trace: str) -> Source | None:
-    """The innermost frame outside PyTorch, if there is one."""
+    """The innermost frame outside PyTorch and torch-disc, if there is one."""
     frames = [Source(file, int(line), function) for file, line, function in _FRAME.findall(stack_trace)]
-    outside = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
+    outside = [frame for frame in frames if not frame.file.startswith(_LIBRARY_FOLDERS)]
     return (outside or frames)[-1] if frames else None

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["hardware"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the long sweeps")

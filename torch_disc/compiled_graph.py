@@ -11,11 +11,13 @@ from typing import Any
 from torch_disc.codegen import python_function
 from torch_disc.lowering.graph import Graph, Node, Var
 from torch_disc.lowering.in_place import write_in_place
+from torch_disc.lowering.offsets import with_run_time_offsets
 from torch_disc.options import Options
 from torch_disc.partition import partition
 from torch_disc.placement import Decision, Site, account, place
 from torch_disc.region import Region
 from torch_disc.runtime.accelerators import Accelerator
+from torch_disc.transfers import with_transfers
 
 _numbers = itertools.count()
 
@@ -38,23 +40,32 @@ class CompiledGraph:
         self.role = role  # inference, forward or backward
         self.name = f"{role}_{next(_numbers)}"
         self._plan: Plan | None = None
-        self._revision = -1
+        self._accelerators: set[Accelerator] = set()
+        self._settings: list[Any] = []
         self._lock = threading.Lock()
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self.plan().run(inputs)
 
     def plan(self) -> Plan:
-        if self._plan is None or self._revision != Accelerator.revision:
+        if self._plan is None or self._settings != self._present_settings():
             with self._lock:
-                revision = Accelerator.revision
-                if self._plan is None or self._revision != revision:
-                    self._plan, self._revision = self._make_plan(), revision
+                if self._plan is None or self._settings != self._present_settings():
+                    revision = Accelerator.revision
+                    self._plan = plan = self._make_plan()
+                    self._accelerators = {d.site.accelerator for d in plan.decisions.values() if d.site}
+                    self._settings = [revision, *self._present_settings()[1:]]
         return self._plan
 
+    def _present_settings(self) -> list[Any]:
+        """What a plan depends on that may change between calls."""
+        return [Accelerator.revision, *[accelerator.live_traits() for accelerator in self._accelerators]]
+
     def _make_plan(self) -> Plan:
-        graph = write_in_place(self.graph)
-        decisions = place(graph, self.options)
+        backward = self.role == "backward"
+        graph = self.graph if backward else with_transfers(self.graph)
+        graph = write_in_place(with_run_time_offsets(graph))
+        decisions = place(graph, self.options, backward)
         account(decisions, self.options)
         steps = partition(graph, decisions, self._region_factory())
         return Plan(decisions, steps, python_function(steps, self.name, boxed=True))

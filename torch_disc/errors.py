@@ -13,6 +13,10 @@ class ConfigurationError(DiscError, ValueError):
     """An option or an environment variable has a bad value."""
 
 
+class PlacementError(DiscError):
+    """Annotations conflict, or ask for a place that does not exist."""
+
+
 class CompileError(DiscError):
     """A compiler rejected a module."""
 

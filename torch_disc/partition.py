@@ -12,8 +12,10 @@ from typing import Any
 
 from torch_disc.lowering.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.in_place import written_by
+from torch_disc.lowering.registry import why_unsupported
 from torch_disc.lowering.shapes import Size, symbols_of
 from torch_disc.placement import Decision, Kind, Site
+from torch_disc.runtime.memory import MemoryKind
 
 
 @dataclass
@@ -40,6 +42,8 @@ class _Scheduler:
         if decision.kind is Kind.COMPILED:
             assert decision.site is not None
             self._add_compiled(node, decision.site)
+            if decision.device.memory is not MemoryKind.DEVICE:
+                self.unready.update(node.outputs)  # it gets to that memory only by leaving the region
         elif decision.kind is not Kind.VIEW:
             self.add_views(node.inputs)
             self._add_aten(node)
@@ -52,11 +56,17 @@ class _Scheduler:
         nodes = []
         for var in node.inputs:
             view = self._view(var)
-            if view and self.decisions[view].site == site:
+            if view and self._can_repeat(view, node, site):
                 nodes += self._with_views(view, site)
             else:
-                self.add_views([var])  # another compiler's view may have no lowering here
+                self.add_views([var])
         return [*nodes, node]
+
+    def _can_repeat(self, view: Node, user: Node, site: Site) -> bool:
+        if self.decisions[view].site == site:
+            return True
+        devices = {var.tensor.device for var in view.outputs + user.outputs}
+        return len(devices) == 1 and why_unsupported(view, site.capabilities) is None
 
     def _add_compiled(self, node: Node, site: Site) -> None:
         nodes = self._with_views(node, site)

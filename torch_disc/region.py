@@ -28,6 +28,7 @@ from torch_disc.runtime import background, forking
 from torch_disc.runtime.cache import load_or_compile
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.runtime.dispatch import Launcher, Layout
+from torch_disc.transfers import memory_kinds
 from torch_disc.warm_start.programs import load_or_lower
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,9 @@ class Region:
         self._is_size = [symbol in in_shapes for symbol in self._symbols]
         self._guarded = {i for i, var in enumerate(tensors) if var in guarded and _is_ready(var, site.device)}
         self._layouts = _layout_function(body, symbols)
+        self._memory = memory_kinds(body)
+        homes = [var.tensor.device for var in body.outputs]
+        self._homes = homes if any(home != site.device for home in homes) else None  # set by an annotation
 
         unbounded = site.capabilities.unbounded_shapes
         self.reach = Reach.SHAPE if not in_shapes else Reach.UNBOUNDED if unbounded else Reach.BUCKET
@@ -102,7 +106,8 @@ class Region:
             return self.run_in_aten(inputs)
         tally("tiers", loaded.tier)
         scalars = [values[i] for i in loaded.scalars]
-        return loaded.launcher(inputs[: self._tensor_count], scalars, *self._layouts(*values))
+        outputs = loaded.launcher(inputs[: self._tensor_count], scalars, *self._layouts(*values))
+        return list(map(torch.Tensor.to, outputs, self._homes)) if self._homes else outputs
 
     def run_in_aten(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         return self._aten_function(*inputs)
@@ -113,7 +118,7 @@ class Region:
 
     def _choose(self, values: Sequence[Any]) -> _Loaded | None:
         with self._lock:
-            wait = self.options.waits_for_compiler or self._calls == 0
+            wait = self.options.waits_for_compiler or self._calls == 0 or bool(self._memory)
             self._calls += 1
             if self._calls % RECENT_CALLS == 0:
                 self._recent.clear()
@@ -178,6 +183,7 @@ class Region:
                 self._sizes(variant),
                 self.site.capabilities,
                 self.site.device,
+                self._memory,
                 pause=background.pause,
                 cache_dir=self.options.cache_dir,
             )
@@ -185,7 +191,10 @@ class Region:
         except NeedsStaticSizes as need:
             self._step_down(variant, need)
         except CompileError as error:
-            self._fail(error)
+            if variant.tier == "unbounded":  # compilers take fewer ops with open sizes than without
+                self._step_down(variant, NeedsStaticSizes(f"bounds on its sizes ({error})"))
+            else:
+                self._fail(error)
         else:
             names = [symbol.name for symbol in self._symbols]
             launcher = Launcher(program, executable, self._guarded)

@@ -58,7 +58,7 @@ def cholesky_ex(a: Value, *, upper: bool, check_errors: bool = False) -> tuple[V
     return _adjoint(factor) if upper else factor, info
 
 
-@lowers(aten.cholesky.default, needs="cholesky")
+@lowers(*([aten.cholesky.default] if hasattr(aten, "cholesky") else []), needs="cholesky")  # gone in 2.14
 def cholesky(a: Value, upper: bool) -> Value:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import abc
-import importlib
+import dataclasses
 import threading
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
-from torch_disc.errors import ConfigurationError
+from torch_disc.errors import CompileError, ConfigurationError
 from torch_disc.runtime import forking
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.specs import Capabilities
@@ -59,7 +59,19 @@ class Accelerator(abc.ABC):
             raise ConfigurationError(
                 f"The {self.name} accelerator has no compiler {compiler!r}. It has {known}."
             )
-        return self.compilers[compiler]
+        declared, live = self.compilers[compiler], self.live_traits()
+        return dataclasses.replace(declared, traits=declared.traits | live) if live else declared
+
+    def live_traits(self) -> frozenset[str]:
+        """The traits that follow torch's global settings. Graphs plan again when they change."""
+        return frozenset()
+
+    def device_count(self) -> int:
+        return 1
+
+    def device(self, index: int | None = None) -> torch.device:
+        """The torch device of that index, or else the default one."""
+        return torch.device(self.device_type, index or 0)
 
     def compiler(self, name: str, device: torch.device) -> Compiler:
         """The compiler for one device, started on first use."""
@@ -71,7 +83,15 @@ class Accelerator(abc.ABC):
             return self._instances[key]
 
     def create_compiler(self, name: str, device: torch.device) -> Compiler:
-        return importlib.import_module(f"torch_disc.runtime.compilers.{name}").create(self, device)
+        """Override to offer more than XLA. Raise CompileError if the compiler is not installed."""
+        from torch_disc.runtime.compilers.xla import XlaCompiler
+
+        if name != "xla":
+            raise CompileError(f"The {self.name} accelerator declares {name!r}, but does not create it.")
+        return XlaCompiler(self, device)
+
+    def __repr__(self) -> str:
+        return f"<accelerator {self.name}>"
 
     def threads(self) -> int:
         """How many host threads compiled code is split over."""

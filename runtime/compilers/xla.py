@@ -13,6 +13,7 @@ import torch
 from torch_disc.errors import CompileError
 from torch_disc.runtime import pjrt
 from torch_disc.runtime.accelerators.base import Accelerator
+from torch_disc.runtime.memory import note_memory_kind
 from torch_disc.specs import Executable, Program, Target, TensorSpec
 
 # Otherwise XLA drops the rounding of a cast that the user wrote.
@@ -46,10 +47,17 @@ class XlaExecutable:
     def __init__(self, link: Link, binary: bytes, program: Program) -> None:
         self._loaded = link.device.load(binary, link.flags)
         outputs = [(array_type(spec), spec.memory) for spec in program.outputs]
+        self._placed = {i: memory for i, (_, memory) in enumerate(outputs) if memory != "device"}
+        kinds = pjrt.output_memory_kinds(self._loaded) if self._placed else []
+        if wrong := [memory for i, memory in self._placed.items() if kinds[i] != memory]:
+            raise CompileError(f"XLA did not put a result in {wrong[0]} memory.")
         self._run = link.on_tensors(link.device.runner(self._loaded, outputs), program)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return self._run(inputs)
+        outputs = self._run(inputs)
+        for i, memory in self._placed.items():
+            note_memory_kind(outputs[i], memory)
+        return outputs
 
     def optimized_text(self) -> str:
         return pjrt.optimized_hlo(self._loaded)
@@ -83,6 +91,3 @@ class XlaCompiler:
             return XlaExecutable(self._link, binary, program)
         except pjrt.Error as error:
             raise CompileError(f"XLA could not load the executable: {error}") from error
-
-
-create = XlaCompiler

@@ -1,0 +1,102 @@
+"""NVIDIA GPUs, through JAX's PJRT plugin."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+from typing import TYPE_CHECKING
+
+import torch
+
+from torch_disc.errors import CompileError
+from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
+from torch_disc.specs import Capabilities
+
+if TYPE_CHECKING:
+    from torch_disc.runtime.compilers.xla import Link
+
+ALIGNMENT = 16  # what XLA's kernels assume of an input
+LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that torch calls 0
+
+
+class Cuda(Accelerator):
+    name = "cuda"
+    device_type = "cuda"
+    compilers = {  # noqa: RUF012
+        "xla": Capabilities(
+            STANDARD_DTYPES,
+            memory_kinds=frozenset({"device", "pinned_host"}),
+        )
+    }
+
+    def device_count(self) -> int:
+        return torch.cuda.device_count()
+
+    def device(self, index: int | None = None) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+    def live_traits(self) -> frozenset[str]:
+        # These also reflect the older allow_tf32 flags, which raise if the user has set the newer ones.
+        settings = {
+            "tf32_matmul": torch.backends.cuda.matmul.fp32_precision,
+            "tf32_convolution": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        }
+        return frozenset(trait for trait, precision in settings.items() if precision == "tf32")
+
+    def fingerprint(self, device: torch.device) -> str:
+        gpu = torch.cuda.get_device_properties(device)
+        return (
+            f"{gpu.name} sm_{gpu.major}{gpu.minor} x{gpu.multi_processor_count} "
+            f"driver {_driver_version()} {_plugin()}"
+        )
+
+    def link(self, device: torch.device) -> Link:
+        from torch_disc.runtime import pjrt
+        from torch_disc.runtime.device_link import DlpackLink
+
+        plugin = _plugin()
+        try:
+            client = pjrt.jax_plugin_client("cuda", client_options(device.index))
+        except pjrt.Error as error:
+            raise CompileError(
+                f"JAX's CUDA plugin ({plugin}) did not start: {error}\nTo reinstall it, run: {install_command()}"
+            ) from error
+        return DlpackLink(pjrt.Device(client), {}, ALIGNMENT, CudaStreams(device))
+
+
+class CudaStreams:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def signal(self, handle: int) -> None:
+        torch.cuda.ExternalStream(handle, self._device).wait_event(self.record())
+
+    def current(self) -> int:
+        return torch.cuda.current_stream(self._device).cuda_stream or LEGACY_DEFAULT_STREAM
+
+    def record(self) -> torch.cuda.Event:
+        return torch.cuda.current_stream(self._device).record_event()
+
+
+def client_options(index: int) -> dict[str, object]:
+    """By default the client opens every GPU, and takes three quarters of each from torch."""
+    return {"platform_name": "cuda", "preallocate": False, "visible_devices": [index]}
+
+
+def install_command() -> str:
+    """For the plugin that matches both torch's CUDA libraries and the installed jaxlib."""
+    major = (torch.version.cuda or "13").partition(".")[0]
+    return f'pip install "jax[cuda{major}]=={importlib.metadata.version("jaxlib")}"'
+
+
+def _plugin() -> str:
+    for entry in importlib.metadata.entry_points(group="jax_plugins"):
+        if "cuda" in entry.name and entry.dist:
+            return f"{entry.dist.name} {entry.dist.version}"
+    raise CompileError(f"JAX's CUDA plugin is not installed. Run: {install_command()}")
+
+
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
