@@ -48,7 +48,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
         return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module), "backward")))
 
     keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
-    table = decompositions()
+    table = {op: rule for op, rule in decompositions().items() if str(op) not in options.force_fallback}
     with cached_trace(module, open_store(options.cache_dir), keyed_options, table, prepare):
         compiled = aot_module_simplified(
             module,

@@ -212,6 +212,19 @@ def test_dynamos_restart_for_a_float_is_cached_too():
     start(function, torch.randn(6), 0.5, dynamic=True)
 
 
+def test_dropout_follows_the_seed_cold_and_warm():
+    results = []
+    for _ in range(2):
+        torch._dynamo.reset()
+        torch.manual_seed(1)
+        with counting() as change:
+            compiled = compile_whole(lambda x: torch.nn.functional.dropout(x.sin(), 0.5))
+            results.append([with_gradients(compiled, torch.ones(64)) for _ in range(2)])
+    assert is_warm(change)
+    assert_same(*results)
+    assert not torch.equal(results[1][0][0], results[1][1][0])
+
+
 def annotated(x):
     with annotate({"stage": annotated.stage}):
         return wave(x)

@@ -12,10 +12,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from torch_disc.cli import cache
+from torch_disc.cli import cache, doctor, export, replay
 from torch_disc.errors import DiscError
 
-COMMANDS = (cache,)
+COMMANDS = (doctor, cache, export, replay)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

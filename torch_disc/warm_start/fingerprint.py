@@ -20,10 +20,10 @@ from torch_disc.lowering.shapes import Size
 _TORCH_NAMESPACES = {"aten", "prims", "prim", "rngprims", "_c10d_functional", "_c10d_functional_autograd"}
 # The modules whose code is fixed by the versions and the source digest in every key.
 _VERSIONED_MODULES = {"torch", "torch_disc", "builtins", "operator", "_operator", "math"}
-_LITERALS = (
+_LITERALS = {
     *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
+}
 
 
 class Uncacheable(Exception):
@@ -48,9 +48,15 @@ class Fingerprint:
     def describe(self, value: Any) -> str:
         if type(value) in _LITERALS:
             return repr(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             brackets = "[]" if isinstance(value, list) else "()"
             return ",".join(map(self.describe, value)).join(brackets)
+        return self.other(value)
+
+    def other(self, value: Any) -> str:
+        """Anything but the literals and sequences that most of a graph is made of."""
+        if isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+            return self.operator(value)
         if isinstance(value, Mapping):
             return "dict" + self.describe(list(value.items()))
         if isinstance(value, set | frozenset):
@@ -65,8 +71,6 @@ class Fingerprint:
             return self._expression(value)
         if isinstance(value, enum.Enum):
             return f"{type(value).__module__}.{value!r}"
-        if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
-            return self.operator(value)
         if callable(value):
             return _function_name(value)
         raise Uncacheable(f"it holds a {type(value).__qualname__}")

@@ -72,7 +72,7 @@ class _GraphFingerprint(Fingerprint):
         self._pause = pause
         self._vars: dict[Var, str] = {}
 
-    def describe(self, value: Any) -> str:
+    def other(self, value: Any) -> str:
         if isinstance(value, Var):
             if value in self._vars:
                 return self._vars[value]
@@ -88,11 +88,16 @@ class _GraphFingerprint(Fingerprint):
         if type(value) is torch.Tensor:  # a literal, which becomes a constant of the module
             with _disable_current_modes():
                 return "tensor" + self.describe((value.dtype, value.shape, digest(repr(value.tolist()))))
-        return super().describe(value)
+        return super().other(value)
+
+    def operator(self, op: Any) -> str:
+        """Here an op means whatever its rule says, and `_rule` vouches for that."""
+        return str(op)
 
     def _fields(self, value: Any) -> str:
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return type(value).__name__ + self.describe(fields)
+        return type(value).__name__ + self.describe(
+            [getattr(value, name) for name in value.__dataclass_fields__]
+        )
 
     def _rule(self, node: Node) -> Any:
         rule = rules().get(node.op)

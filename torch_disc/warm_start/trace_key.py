@@ -61,7 +61,7 @@ class TraceFingerprint(Fingerprint):
         }
         return {name: digest(self.describe(value)) for name, value in parts.items()}
 
-    def describe(self, value: Any) -> str:
+    def other(self, value: Any) -> str:
         if isinstance(value, fx.Node):
             return self._nodes[value]
         if isinstance(value, fx.GraphModule):
@@ -70,7 +70,7 @@ class TraceFingerprint(Fingerprint):
             return "graph" + self.describe([self._node(value, node) for node in value.graph.nodes])
         if isinstance(value, torch.Tensor):
             return self._input(value)
-        return super().describe(value)
+        return super().other(value)
 
     def operator(self, op: Any) -> str:
         if isinstance(op, torch._ops.HigherOrderOperator) and op.name() not in _SELF_CONTAINED:
