@@ -13,7 +13,6 @@ import mmap
 import re
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -23,16 +22,9 @@ from torch_disc.counters import count
 log = logging.getLogger(__name__)
 
 _lock = threading.Lock()
-_PRIVATE_FILE = re.compile(
-    r"^(\w+)-(\w+) ...p \w+ \S+ [1-9]\d* .*\n(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
-)
-
-
-@dataclass(frozen=True)
-class _FileMapping:
-    start: int
-    end: int
-    modified: bool
+_PRIVATE_FILE = re.compile(r"^(\w+)-(\w+) ...p \w+ \S+ [1-9]", re.MULTILINE)
+# The top bits of a page's entry in /proc/self/pagemap.
+_PRESENT_OR_SWAPPED, _FILE_BACKED = 0b11 << 62, 1 << 61
 
 
 def aligned(tensors: Sequence[torch.Tensor], alignment: int) -> list[torch.Tensor]:
@@ -53,7 +45,7 @@ def aligned(tensors: Sequence[torch.Tensor], alignment: int) -> list[torch.Tenso
     return [align(tensor) if misaligned(tensor) else tensor for tensor in tensors]
 
 
-def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[_FileMapping]]) -> None:
+def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -> None:
     storage = tensor.untyped_storage()
     if storage.nbytes() != tensor.nbytes or storage.resizable():
         return
@@ -63,7 +55,7 @@ def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[_FileMappi
     if uses != 2:
         return
     start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-    mapping = next((m for m in mappings() if m.start <= start and end <= m.end), None)
+    mapping = next((m for m in mappings() if m.start <= start and end <= m.stop), None)
     if mapping is None or not hasattr(storage, "_swap_data_ptr_"):
         log.info("A misaligned %s tensor cannot be moved, so every call copies it", list(tensor.shape))
         return
@@ -71,18 +63,30 @@ def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[_FileMappi
     other.copy_(storage)
     storage._swap_data_ptr_(other)
     notes["disc_old_bytes"] = other  # a NumPy view or another thread may still read them
-    if not mapping.modified:
-        _release_pages(start, end)
+    _release_pages(start, end)
 
 
-def _private_file_mappings() -> list[_FileMapping]:
-    smaps = Path("/proc/self/smaps")
-    found = _PRIVATE_FILE.findall(smaps.read_text(errors="replace")) if smaps.exists() else []
-    return [_FileMapping(int(start, 16), int(end, 16), dirty != "0") for start, end, dirty in found]
+def _private_file_mappings() -> list[range]:
+    # Not smaps, which walks every page of the process: 25 ms for each region of a model.
+    maps = Path("/proc/self/maps")
+    found = _PRIVATE_FILE.findall(maps.read_text(errors="replace")) if maps.exists() else []
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def _is_unmodified(first: int, last: int) -> bool:
+    """Whether these pages of a private mapping are all still the file's."""
+    try:
+        with open("/proc/self/pagemap", "rb") as pagemap:
+            pagemap.seek(first // mmap.PAGESIZE * 8)
+            pages = memoryview(pagemap.read((last - first) // mmap.PAGESIZE * 8)).cast("Q")
+    except OSError as error:
+        log.info("A moved weight's old pages stay resident: %s", error)
+        return False
+    return bool(pages) and all(page & _FILE_BACKED or not page & _PRESENT_OR_SWAPPED for page in pages)
 
 
 def _release_pages(start: int, end: int) -> None:
-    """Stop holding a weight twice. The pages equal the file's, so a later read just maps them again."""
+    """Stop holding a weight twice. Pages that equal the file's are mapped again by a later read."""
     first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
-    if first < last:
+    if first < last and _is_unmodified(first, last):
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED)
