@@ -55,6 +55,13 @@ def _pytorch_decompositions() -> dict[Any, Callable[..., Any]]:
     return {**_core_aten_decompositions_post_autograd(), **get_decompositions(beyond)}
 
 
+def _fma(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+    return x * y + z
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     lowered = rules()
+    # Dynamo defines this op when an optimizer first needs it. Importing it for a rule would take 0.1 s.
+    if hasattr(torch.ops.prims, "fma"):
+        _OWN[torch.ops.prims.fma.default] = _fma
     return {op: function for op, function in _pytorch_decompositions().items() if op not in lowered} | _OWN

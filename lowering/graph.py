@@ -118,6 +118,11 @@ class Node:
         return isinstance(self.op, torch._ops.OpOverload) and self.op.is_view
 
     @property
+    def reads_layout(self) -> bool:
+        """Whether the result depends on how the first argument lies in memory."""
+        return self.name.partition(".")[2] in ("as_strided", "as_strided_scatter", "resize")
+
+    @property
     def where(self) -> str:
         return str(self.source or "no source line")
 
@@ -153,6 +158,8 @@ class Node:
     @functools.cached_property
     def symbols(self) -> set[sympy.Symbol]:
         own = self.shape_symbols | symbols_of(leaves((self.args, self.kwargs), Size))
+        if self.reads_layout and (layout := self.args[0].type):
+            own |= symbols_of((*layout.strides, layout.offset))
         return own.union(*(node.symbols for graph in self.subgraphs for node in graph.nodes))
 
     def __str__(self) -> str:

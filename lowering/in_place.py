@@ -30,20 +30,49 @@ def _through(view: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return write_view
 
 
+def _all_or_nothing(op: torch._ops.OpOverload) -> Callable[..., torch.Tensor]:
+    """The in-place form of `op`, which alone would write the positions that come before a bad one."""
+    in_place = getattr(getattr(aten, f"{op.overloadpacket.__name__}_"), op._overloadname)
+    wraps = op.overloadpacket in (aten.index_put, aten.index_fill)
+
+    def is_outside(index: torch.Tensor | None, size: int) -> bool:
+        # Reading an accelerator's indices would wait for it, and its kernels abort on a bad one anyway.
+        if index is None or index.numel() < 2 or not index.is_cpu:
+            return False
+        low, high = index.aminmax()
+        return int(low) < -size * wraps or int(high) >= size
+
+    def write(base: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        indexed = (
+            zip(args[0], base.shape, strict=False)
+            if op is aten.index_put.default
+            else [(args[1], base.size(args[0]))]
+        )
+        if any(is_outside(index, size) for index, size in indexed):
+            op(base, *args, **kwargs)  # raises as eager does, having written only to a copy
+        return in_place(base, *args, **kwargs)
+
+    write.__name__ = str(in_place.overloadpacket)
+    return write
+
+
+_INDEXED = (
+    aten.index_put.default,
+    aten.index_copy.default,
+    aten.index_add.default,
+    aten.index_fill.int_Scalar,
+    aten.index_fill.int_Tensor,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.scatter_add.default,
+)
 _VIEW_OF_SCATTER = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
 _IN_PLACE: dict[Any, Callable[..., torch.Tensor]] = {
-    aten.index_put.default: aten.index_put_.default,
-    aten.index_copy.default: aten.index_copy_.default,
-    aten.index_add.default: aten.index_add_.default,
-    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
-    aten.index_fill.int_Tensor: aten.index_fill_.int_Tensor,
-    aten.scatter.src: aten.scatter_.src,
-    aten.scatter.value: aten.scatter_.value,
-    aten.scatter_add.default: aten.scatter_add_.default,
+    **{op: _all_or_nothing(op) for op in _INDEXED},
     **{scatter: _through(view) for scatter, view in _VIEW_OF_SCATTER.items()},
 }
 WRITES = frozenset(_IN_PLACE.values())

@@ -11,7 +11,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.dtypes import opmath
-from torch_disc.lowering.shapes import is_static
+from torch_disc.lowering.shapes import is_static, numel
 
 LANES = 16  # the kernel is slow on a number of columns that is not a multiple of this
 FEW_ROWS = 64
@@ -23,7 +23,7 @@ def matrix_product(x: Value, y: Value) -> Value:
     b = x.builder
     stored = b.stored_shape(x.shape[:-1])
     if "packs_right_operand" in b.capabilities.traits and is_static(*stored, *y.shape, x.shape[-1]):
-        rows = hlo.reshape(hlo.as_stored(x), (hlo.as_stored(x).numel // x.shape[-1], x.shape[-1]))
+        rows = hlo.reshape(hlo.as_stored(x), (numel(stored), x.shape[-1]))
         if (product := _with_weight_on_the_left(rows, y)) is not None:
             return hlo.assume_shape(hlo.reshape(product, (*stored, y.shape[1])), (*x.shape[:-1], y.shape[1]))
     return widened_dot(x, y, ([x.rank - 1], [0]))

@@ -73,7 +73,7 @@ def assert_gradients_lowered(function, *arguments, dynamic=False, **tolerances):
 
 
 def assert_padded(function, *arguments, **tolerances):
-    """`function` gives eager's result from a bucket's executable. Sizes should be 5 or more, and not round."""
+    """`function` gives eager's result from a bucket's executable. Sizes below 5 are never padded."""
     with counting() as change:
         assert_lowered(function, *arguments, dynamic=True, **tolerances)
     assert change.tiers["bucket"] > 0 and not change.tiers["exact"], "a rule needed static sizes"
@@ -92,11 +92,13 @@ def assert_same_error(function, good, bad):
     with pytest.raises(Exception) as want:
         function(*cloned(bad))
     passed = cloned(bad)
-    with counting() as change, pytest.raises(want.type) as got:
+    with pytest.raises(want.type) as got:
         compiled(*passed)
-    assert got.type is want.type and change.executions > 0
+    assert got.type is want.type
     assert_same(passed, bad, rtol=0, atol=0)
-    assert_same(compiled(*cloned(good)), function(*cloned(good)))
+    with counting() as change:
+        assert_same(compiled(*cloned(good)), function(*cloned(good)))
+    assert change.executions > 0, "nothing ran in compiled code"
 
 
 def poisoned_buffer(spec, shape):

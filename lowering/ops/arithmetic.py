@@ -42,7 +42,9 @@ def mul(x: Value, y: Value) -> Value:
     return ieee.multiply(x, y)
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, prims.div.default, pointwise=Promote.DEFAULT)
+@lowers(
+    aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, prims.div.default, pointwise=Promote.DEFAULT
+)
 def div(x: Value, y: Value) -> Value:
     return ieee.divide(x, y)
 

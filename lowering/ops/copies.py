@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.graph import Node, TensorType
 from torch_disc.lowering.ops.creation import pins_memory
 from torch_disc.lowering.registry import lowers
@@ -22,15 +22,16 @@ def _changes_place(node: Node) -> str | None:
 
 @lowers(
     aten.clone.default,
+    aten.detach_copy.default,
     aten._to_copy.default,
     prims.clone.default,
     prims.convert_element_type.default,
     unless=_changes_place,
 )
-def clone(x: Value, *, out: TensorType) -> Value:
-    return x.to(out.dtype)
+def clone(x: Operand, *, b: Builder, out: TensorType) -> Value:
+    return hlo.scalar(b, x, out.dtype)
 
 
 @lowers(aten.copy.default, unless=_changes_place)
-def copy(*, src: Value, out: TensorType) -> Value:
-    return hlo.broadcast(src.to(out.dtype), out.shape)
+def copy(*, src: Operand, b: Builder, out: TensorType) -> Value:
+    return hlo.broadcast(hlo.scalar(b, src, out.dtype), out.shape)

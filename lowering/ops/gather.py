@@ -12,6 +12,7 @@ from torch_disc.lowering.ops.positions import (
     along_axis,
     at_least_1d,
     checked,
+    flattened,
     has_mask,
     running_total,
     segment_of,
@@ -54,6 +55,11 @@ def index_select(x: Value, dim: int, index: Value, *, out: TensorType) -> Value:
     # ATen has a kernel of its own for the second axis.
     index = checked(at_least_1d(index), x.shape[axis], RuntimeError if axis == 1 else IndexError)
     return hlo.reshape(hlo.take(x, index, axis), out.shape)
+
+
+@lowers(aten.take.default)
+def take(x: Value, index: Value) -> Value:
+    return hlo.take(flattened(x), checked(index, x.numel, IndexError, wrap=True), 0)
 
 
 @lowers(aten.repeat_interleave.Tensor)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Operand, Value
+from torch_disc.lowering.builder import Value
 from torch_disc.lowering.ops.views import select
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim
 
 aten = torch.ops.aten
 
@@ -23,8 +21,8 @@ _KEYS = -0.75  # the parameter of ATen's cubic kernel
 
 
 @dataclass(frozen=True)
-class _Tap:
-    """One neighbour of every point, along one axis."""
+class _Taps:
+    """Every point's neighbours along one axis of the image, which they span with an axis of their own."""
 
     place: Value  # -1 outside the image
     weight: Value
@@ -60,41 +58,39 @@ def _cubic_weights(t: Value) -> list[tuple[Value, Value]]:
     return [far(t + 1, 1), near(t, 1), near(1 - t, -1), far(2 - t, -1)]
 
 
-def _axis_taps(coordinate: Value, length: Dim, mode: int, padding: int, align_corners: bool) -> list[_Tap]:
-    size = hlo.scalar(coordinate.builder, length, coordinate.dtype)
-    scale = (size - 1) / 2 if align_corners else size / 2
-    x = (coordinate + 1) * scale if align_corners else (coordinate + 1) * scale - 0.5
-
-    def tap(place: Value, weight: Value, slope: Operand) -> _Tap:
-        inside = (place >= 0) & (place < size)
-        return _Tap(hlo.where(inside, place, -1).to(torch.int32), weight, scale * slope)
-
+def _neighbours(x: Value, size: Value, mode: int, padding: int, align_corners: bool) -> list[Sequence[Value]]:
+    """The place, the weight and its derivative for each neighbour of the pixel coordinates `x`."""
     if mode == _CUBIC:
         left = hlo.floor(x)
         return [
-            tap(_confined(left + (i - 1), size, padding, align_corners)[0], weight, slope)
+            (_confined(left + (i - 1), size, padding, align_corners)[0], weight, slope)
             for i, (weight, slope) in enumerate(_cubic_weights(x - left))
         ]
     x, slope = _confined(x, size, padding, align_corners)
     if mode == _NEAREST:
-        return [tap(hlo.round_even(x), hlo.full_like(x, 1), 0)]
+        return [(hlo.round_even(x), hlo.full_like(x, 1), hlo.full_like(x, 0))]
     left = hlo.floor(x)
-    return [tap(left, 1 - (x - left), -slope), tap(left + 1, x - left, slope)]
+    return [(left, 1 - (x - left), -slope), (left + 1, x - left, slope)]
 
 
-def _corners(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Iterator[Sequence[_Tap]]:
-    # The grid lists the last axis first.
-    return itertools.product(
-        *(
-            _axis_taps(select(grid, -1, -1 - i), length, mode, padding, align_corners)
-            for i, length in enumerate(x.shape[2:])
-        )
-    )
+def _taps(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> list[_Taps]:
+    count, taps = x.rank - 2, []
+    for axis, length in enumerate(x.shape[2:]):
+        size = hlo.scalar(x.builder, length, grid.dtype)
+        scale = (size - 1) / 2 if align_corners else size / 2
+        # The grid lists the last axis first.
+        coordinate = hlo.reshape(select(grid, -1, -1 - axis), (1,) * count + grid.shape[:-1])
+        pixel = (coordinate + 1) * scale - (0 if align_corners else 0.5)
+        columns = zip(*_neighbours(pixel, size, mode, padding, align_corners), strict=True)
+        place, weight, slope = (hlo.concatenate(column, axis) for column in columns)
+        place = hlo.where((place >= 0) & (place < size), place, -1).to(torch.int32)
+        taps.append(_Taps(place, weight, slope * scale))
+    return taps
 
 
-def _coordinates(corner: Sequence[_Tap]) -> list[Value]:
-    first = corner[0].place
-    return [hlo.iota(first.builder, first.shape, 0, torch.int32), *(tap.place for tap in corner)]
+def _coordinates(taps: Sequence[_Taps]) -> list[Value]:
+    first = taps[0].place
+    return [hlo.iota(first.builder, first.shape, len(taps), torch.int32), *(tap.place for tap in taps)]
 
 
 def _product(factors: Sequence[Value]) -> Value:
@@ -102,33 +98,29 @@ def _product(factors: Sequence[Value]) -> Value:
     return hlo.unsqueeze(functools.reduce(hlo.multiply, factors), factors[0].rank)
 
 
-def _pixels(image: Value, corner: Sequence[_Tap]) -> Value:
-    pixels = hlo.gather(image, _coordinates(corner), range(image.rank - 1))
-    return hlo.where(_product([tap.place >= 0 for tap in corner]), pixels, 0)
+def _pixels(image: Value, taps: Sequence[_Taps]) -> Value:
+    pixels = hlo.gather(image, _coordinates(taps), range(image.rank - 1))
+    return hlo.where(_product([tap.place >= 0 for tap in taps]), pixels, 0)
 
 
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default, widen=True)
 def grid_sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    image = hlo.moveaxis(x, 1, x.rank - 1)
-    terms = [
-        _pixels(image, corner) * _product([tap.weight for tap in corner])
-        for corner in _corners(x, grid, mode, padding, align_corners)
-    ]
-    return hlo.moveaxis(functools.reduce(hlo.add, terms), x.rank - 1, 1)
+    channel, taps = x.rank - 1, _taps(x, grid, mode, padding, align_corners)
+    terms = _pixels(hlo.moveaxis(x, 1, channel), taps) * _product([tap.weight for tap in taps])
+    return hlo.moveaxis(hlo.sum(terms, range(len(taps))), channel, 1)
 
 
 @lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default, widen=True)
 def grid_sampler_backward(
     grad: Value, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 ) -> tuple[Value, Value]:
-    channel = x.rank - 1
+    channel, taps = x.rank - 1, _taps(x, grid, mode, padding, align_corners)
     image, grad = hlo.moveaxis(x, 1, channel), hlo.moveaxis(grad, 1, channel)
-    image_grad = hlo.full_like(image, 0)
-    axis_grads = [hlo.full(x.builder, (*grid.shape[:-1], 1), 0, x.dtype)] * (x.rank - 2)
-    for corner in _corners(x, grid, mode, padding, align_corners):
-        share = grad * _product([tap.weight for tap in corner])
-        image_grad = hlo.scatter(image_grad, _coordinates(corner), range(channel), share, hlo.add)
-        pull = hlo.sum(grad * _pixels(image, corner), [channel], keepdim=True)
-        for i, moved in enumerate(corner):
-            axis_grads[i] += pull * _product([tap.slope if tap is moved else tap.weight for tap in corner])
-    return hlo.moveaxis(image_grad, channel, 1), hlo.concatenate(axis_grads[::-1], channel)
+    shares = grad * _product([tap.weight for tap in taps])
+    image_grad = hlo.scatter(hlo.full_like(image, 0), _coordinates(taps), range(channel), shares, hlo.add)
+    pull = hlo.sum(grad * _pixels(image, taps), [len(taps) + channel], keepdim=True)
+    slopes = [
+        _product([tap.slope if tap is moved else tap.weight for tap in taps]) for moved in reversed(taps)
+    ]
+    grid_grad = hlo.concatenate([hlo.sum(pull * slope, range(len(taps))) for slope in slopes], channel)
+    return hlo.moveaxis(image_grad, channel, 1), grid_grad

@@ -9,6 +9,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.graph import Node
+from torch_disc.lowering.ops.scans import scan
 from torch_disc.lowering.shapes import Dim, larger, replaced, to_sympy
 
 MASKS = (torch.bool, torch.uint8)
@@ -63,9 +64,7 @@ def diagonal_places(b: Builder, length: Dim, offset: Dim) -> list[Value]:
 
 def running_total(x: Value) -> Value:
     """The inclusive prefix sums of a vector of counts or flags."""
-    from torch_disc.lowering.ops.scans import cumsum
-
-    return cumsum(x.to(torch.int64), 0)
+    return scan([x.to(torch.int64)], 0, lambda total, term: [total + term])[0]
 
 
 def segment_of(starts: Value, length: Dim) -> Value:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.graph import TensorType
 from torch_disc.lowering.ops.positions import at_least_1d, diagonal_places, from_start
 from torch_disc.lowering.registry import lowers
@@ -118,8 +118,8 @@ def unfold(x: Value, dimension: int, size: Dim, step: Dim, *, out: TensorType) -
 
 
 @lowers(aten._conj.default, prims.conj.default)
-def conj(x: Value) -> Value:
-    return hlo.conj(x)
+def conj(x: Operand, *, b: Builder, out: TensorType) -> Value:
+    return hlo.conj(hlo.scalar(b, x, out.dtype))  # a product's backward conjugates a Python factor too
 
 
 @lowers(aten._neg_view.default)

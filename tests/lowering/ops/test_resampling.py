@@ -1,0 +1,45 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import assert_gradients_lowered, assert_padded, joined
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_interpolate(antialias):
+    modes = ("bilinear", "bicubic") if antialias else ("nearest", "nearest-exact")
+
+    def function(x):
+        return [
+            *(F.interpolate(x, (3, 13), mode=mode, antialias=antialias) for mode in modes),
+            F.interpolate(x, scale_factor=(1.7, 0.6), mode="bilinear", antialias=antialias),
+            F.interpolate(x, (4, 9), mode="bilinear", align_corners=True, antialias=antialias),
+        ]
+
+    assert_gradients_lowered(joined(function), torch.randn(2, 2, 8, 9), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("mode", "rank"), [("bilinear", 2), ("nearest", 2), ("bicubic", 2), ("bilinear", 3)])
+def test_grid_sample(mode, rank):
+    settings = [("zeros", False), ("border", True), ("reflection", False), ("reflection", True)]
+
+    def function(x, grid):
+        return [F.grid_sample(x, grid, mode, padding, align) for padding, align in settings]
+
+    x, grid = torch.randn(2, 3, *(4, 5, 3)[:rank]), torch.randn(2, *(3, 4, 2)[:rank], rank) * 2
+    assert_gradients_lowered(joined(function), x, grid, rtol=1e-4, atol=1e-4)
+
+
+def test_symbolic_sizes():
+    def function(x, grid):
+        return F.grid_sample(x, grid, align_corners=False), F.interpolate(x, scale_factor=2.0)
+
+    assert_padded(function, torch.randn(2, 3, 5, 7), torch.randn(2, 6, 9, 2))
+
+
+def test_patches():
+    def function(x):
+        patches = F.unfold(x, (2, 3), dilation=(2, 1), padding=1, stride=2)
+        return patches, F.fold(patches, x.shape[2:], (2, 3), dilation=(2, 1), padding=1, stride=2)
+
+    assert_gradients_lowered(joined(function), torch.randn(2, 2, 5, 6))

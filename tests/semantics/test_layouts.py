@@ -1,0 +1,57 @@
+"""Strides, offsets and lazy bits, on the way in and on the way out."""
+
+import torch
+
+from support import assert_lowered, assert_same, compile_whole
+
+
+def test_same_shape_different_strides():
+    def function(x):
+        return x * torch.arange(6) + x[1]
+
+    dense, transposed, gapped = torch.randn(4, 6), torch.randn(6, 4).T, torch.randn(8, 18)[::2, 1::3]
+    expanded, overlapping = torch.randn(6).expand(4, 6), torch.randn(9).unfold(0, 6, 1)
+    compiled = compile_whole(function)
+    for x in (dense, transposed, gapped, expanded, overlapping):
+        assert_same(compiled(x), function(x))
+
+
+def test_same_strides_different_offsets():
+    compiled, storage = compile_whole(lambda x: x * 2), torch.randn(200)
+    for start in (0, 1, 16, 7):
+        assert_same(compiled(storage[start : start + 100]), storage[start : start + 100] * 2)
+
+
+def test_output_keeps_eager_memory_layout():
+    image = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    got, _ = assert_lowered(lambda x, m: (x.relu() + 1, m.T * 2), image, torch.randn(3, 7), check_stride=True)
+    assert_same(got.permute(0, 2, 3, 1).view(-1, 3), (image.relu() + 1).permute(0, 2, 3, 1).view(-1, 3))
+
+
+def test_requested_and_inherited_layouts():
+    def function(x):
+        return (
+            x.contiguous(), x.clone(), x.half(), torch.zeros_like(x), torch.cat([x, x], 1), x[:, ::2] + 1,
+            x.sum(0), x.flip(0), x.tril(), torch.nn.functional.pad(x, (1, 1)),
+            x.permute(3, 2, 1, 0).contiguous(memory_format=torch.channels_last),
+            torch.empty_strided((2, 3), (1, 2)).fill_(1), x.mean(0, keepdim=True).expand_as(x),
+        )  # fmt: skip
+
+    image = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert_lowered(function, image, check_stride=True)
+
+
+def test_lazy_conjugate_and_negative_bits():
+    def function(z, r):
+        return z * (2 + 1j), r + 1
+
+    compiled, z = compile_whole(function), torch.randn(5, dtype=torch.complex64)
+    for w in (z, z.conj()):
+        assert_same(compiled(w, w.imag), function(w, w.imag))
+
+
+def test_lazy_bits_on_results():
+    def function(z):
+        return (z * 2).conj(), (z + 1).conj().imag, z.conj().clone(), z.conj()[1:] * 1, z.conj().flip(0)
+
+    assert_lowered(function, torch.randn(5, dtype=torch.complex64))
