@@ -16,6 +16,7 @@ from torch_disc.errors import ConfigurationError, DiscError, DiscWarning, Placem
 if TYPE_CHECKING:
     from torch_disc.ahead_of_time import precompile
     from torch_disc.annotating import annotate
+    from torch_disc.debugging.explain import explain
     from torch_disc.exporting.exporter import export
     from torch_disc.exporting.loader import load
     from torch_disc.extending import register_decomposition, register_lowering
@@ -34,6 +35,7 @@ _LAZY = {
     "PjrtAccelerator": "runtime.accelerators.plugin",
     "annotate": "annotating",
     "get_accelerator": "runtime.accelerators",
+    "explain": "debugging.explain",
     "export": "exporting.exporter",
     "load": "exporting.loader",
     "precompile": "ahead_of_time",
@@ -53,6 +55,7 @@ __all__ = [
     "PlacementError",
     "UnsupportedError",
     "annotate",
+    "explain",
     "export",
     "get_accelerator",
     "load",

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from torch_disc import events
 from torch_disc.capture import capture
 from torch_disc.options import Options
 
@@ -19,4 +20,5 @@ def disc(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Trace one of Dynamo's graphs to ATen. Each ATen graph goes on in CompiledGraph when it is called."""
-    return capture(module, example_inputs, Options.parse(mode, options))
+    with events.tracing(module):
+        return capture(module, example_inputs, Options.parse(mode, options))

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch_disc import events
 from torch_disc.codegen import python_function
+from torch_disc.debugging.verify import VerifiedRegion
 from torch_disc.lowering.graph import Graph, Node, Var
 from torch_disc.lowering.in_place import write_in_place
 from torch_disc.lowering.offsets import with_run_time_offsets
@@ -43,9 +45,14 @@ class CompiledGraph:
         self._accelerators: set[Accelerator] = set()
         self._settings: list[Any] = []
         self._lock = threading.Lock()
+        events.captured(self)
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self.plan().run(inputs)
+
+    @property
+    def is_planned(self) -> bool:
+        return self._plan is not None
 
     def plan(self) -> Plan:
         if self._plan is None or self._settings != self._present_settings():
@@ -68,12 +75,14 @@ class CompiledGraph:
         decisions = place(graph, self.options, backward)
         account(decisions, self.options)
         steps = partition(graph, decisions, self._region_factory())
+        events.planned(self.name, steps)
         return Plan(decisions, steps, python_function(steps, self.name, boxed=True))
 
     def _region_factory(self) -> Callable[[Graph, Site], Region]:
         # Dynamo's guards cover a forward's inputs, while hooks can change what a backward gets.
         guarded = set() if self.role == "backward" else {x for x in self.graph.inputs if isinstance(x, Var)}
         numbers = itertools.count()
-        return lambda body, site: Region(
+        kind = VerifiedRegion if self.options.verify else Region
+        return lambda body, site: kind(
             f"{self.name}.region_{next(numbers)}", body, site, self.options, guarded
         )

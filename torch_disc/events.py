@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 import logging
 import time
 from collections.abc import Iterator
@@ -13,12 +14,16 @@ from torch_disc.debugging.dumps import dump
 from torch_disc.debugging.progress import showing
 
 if TYPE_CHECKING:
-    from torch_disc.compiled_graph import CompiledGraph, Plan
+    from torch.fx import GraphModule
+
+    from torch_disc.compiled_graph import CompiledGraph
+    from torch_disc.lowering.graph import Graph
     from torch_disc.runtime.cache import Fetched
     from torch_disc.specs import Executable, Program
 
 log = logging.getLogger(__name__)
 
+_traces = itertools.count()
 _collected: contextvars.ContextVar[list[CompiledGraph]] = contextvars.ContextVar("collected")
 
 
@@ -33,15 +38,20 @@ def collecting() -> Iterator[list[CompiledGraph]]:
         _collected.reset(token)
 
 
+def tracing(module: GraphModule) -> contextlib.AbstractContextManager[None]:
+    dump(f"dynamo_{next(_traces)}.py", lambda: module.print_readable(print_output=False))
+    return showing("tracing")
+
+
 def captured(graph: CompiledGraph) -> None:
     _collected.get([]).append(graph)
     dump(f"{graph.name}.aten.txt", graph.graph.__str__)
 
 
-def planned(name: str, plan: Plan) -> None:
+def planned(name: str, steps: Graph) -> None:
     def text() -> str:
-        regions = [f"{node.name} = {node.op.body}" for node in plan.steps.nodes if hasattr(node.op, "body")]
-        return "\n\n".join([str(plan.steps), *regions])
+        regions = [f"{node.name} = {node.op.body}" for node in steps.nodes if hasattr(node.op, "body")]
+        return "\n\n".join([str(steps), *regions])
 
     dump(f"{name}.plan.txt", text)
 
@@ -68,7 +78,7 @@ class Build:
     def fetched(self, fetched: Fetched) -> Executable:
         self.executable, self.source, self.key = fetched.executable, fetched.source, fetched.key
         self.compile_seconds = time.perf_counter() - self._start
-        log.info("%s came from the %s in %.2f s", self.name, self.source, self.compile_seconds)
+        log.info("%s is ready after %.2f s, from: %s", self.name, self.compile_seconds, self.source)
         dump(f"{self.name}.{self.program.digest[:8]}.optimized.txt", self.optimized_text)
         return self.executable
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,8 +29,7 @@ def register_lowering(op: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         _prepare(overload, function)
         keep_whole(overload)
-        # Through a partial, the cache sees that the rule is the user's code, which may change.
-        lowers(overload)(functools.partial(_apply, function, overload))
+        lowers(overload)(_Lowering(function, overload))
         return function
 
     return register
@@ -46,7 +44,7 @@ def register_decomposition(op: Any) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         _prepare(overload, function)
-        decomposes(overload)(functools.partial(_decompose, function, overload))
+        decomposes(overload)(_Decomposition(function, overload))
         return function
 
     return register
@@ -85,16 +83,26 @@ def _split(op: OpOverload, arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     return [x for p, x in pairs if not p.kwarg_only], {p.name: x for p, x in pairs if p.kwarg_only}
 
 
-def _apply(function: Callable[..., Any], op: OpOverload, *arguments: Any) -> Any:
-    args, kwargs = _split(op, arguments)
-    results = function(*args, **kwargs)
-    if op._schema.returns and not any(True for _ in leaves(results, Value)):
-        raise TypeError(f"the rule returned {results!r} instead of a Value")
-    return results
+class _Registered:
+    def __init__(self, function: Callable[..., Any], op: OpOverload) -> None:
+        self.function, self.op = function, op
+        # The cache stores nothing that was made by code from outside torch and torch_disc, which may change.
+        self.__module__ = "<registered>"
 
 
-def _decompose(function: Callable[..., Any], op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """The dispatcher leaves out the arguments that have their default values."""
-    given = {**dict(zip((p.name for p in op._schema.arguments), args, strict=False)), **kwargs}
-    positional, named = _split(op, [given.get(p.name, p.default_value) for p in op._schema.arguments])
-    return function(*positional, **named)
+class _Lowering(_Registered):
+    def __call__(self, *arguments: Any) -> Any:
+        args, kwargs = _split(self.op, arguments)
+        results = self.function(*args, **kwargs)
+        if self.op._schema.returns and not list(leaves(results, Value)):
+            raise TypeError(f"the rule returned {results!r} instead of a Value")
+        return results
+
+
+class _Decomposition(_Registered):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The dispatcher leaves out the arguments that have their default values."""
+        parameters = self.op._schema.arguments
+        given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+        positional, named = _split(self.op, [given.get(p.name, p.default_value) for p in parameters])
+        return self.function(*positional, **named)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from torch_disc.errors import ConfigurationError
+from torch_disc.lowering.graph import Node
 
 _NAME = re.compile(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)(?:\.(\w+))?")
 
@@ -30,12 +32,24 @@ def overloads(op: object) -> list[OpOverload]:
     # The others are TorchScript's, for Python numbers and lists.
     kernels = [overload for overload in candidates if torch._C._dispatch_has_kernel(overload.name())]
     traced = [overload for overload in kernels if not _is_composite(overload)]
-    if not traced or all(_is_out_variant(overload) for overload in traced) and len(traced) < len(kernels):
+    if not traced or (len(traced) < len(kernels) and all(map(_is_out_variant, traced))):
         raise ConfigurationError(
             f"{found} never reaches the backend: PyTorch first rewrites it into other operators. Name those "
             "instead. torch_disc.explain lists them."
         )
     return traced
+
+
+def why_forced(node: Node, forced: Collection[str]) -> str | None:
+    """Completes a sentence that starts with the op's name, if the user has asked for it to fall back."""
+    if not forced:
+        return None
+    if str(node.op) in forced:
+        return "is listed in the option force_fallback"
+    for inner in (inner for graph in node.subgraphs for inner in graph.nodes):
+        if reason := why_forced(inner, forced):
+            return f"contains {inner.name}, which {reason}"
+    return None
 
 
 def _look_up(name: str) -> object:

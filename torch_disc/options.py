@@ -20,6 +20,7 @@ class Options:
     compiler: str | None = None
     verify: bool = False
     cache_dir: str | None = None
+    force_fallback: frozenset[str] = frozenset()  # overloads, such as "aten.sin.default"
     mode: str = "default"
 
     @classmethod
@@ -41,9 +42,19 @@ class Options:
             if not isinstance(folder, str | os.PathLike):
                 raise ConfigurationError(f"The option 'cache_dir' is {folder!r}. Set it to a path.")
             given["cache_dir"] = os.fspath(folder)
+        if "force_fallback" in given:
+            given["force_fallback"] = _overload_names(given["force_fallback"])
         return cls(**given, mode=mode or "default")
 
     @property
     def waits_for_compiler(self) -> bool:
-        """Running ATen in the meantime would be a fallback."""
-        return self.blocking or not self.fallback
+        """Running ATen in the meantime would be a fallback, and would verify nothing."""
+        return self.blocking or self.verify or not self.fallback
+
+
+def _overload_names(ops: object) -> frozenset[str]:
+    from torch_disc.op_names import overloads  # imports torch
+
+    if not isinstance(ops, list | tuple | set | frozenset):
+        raise ConfigurationError(f"The option 'force_fallback' is {ops!r}. Set it to a list of operators.")
+    return frozenset(str(overload) for op in ops for overload in overloads(op))

@@ -17,6 +17,7 @@ from torch_disc.errors import ConfigurationError, PlacementError, UnsupportedErr
 from torch_disc.lowering.graph import Graph, Node
 from torch_disc.lowering.in_place import WRITES
 from torch_disc.lowering.registry import why_unsupported
+from torch_disc.op_names import why_forced
 from torch_disc.options import Options
 from torch_disc.runtime.accelerators import Accelerator, accelerator_for, get_accelerator
 from torch_disc.runtime.memory import MemoryKind
@@ -131,7 +132,7 @@ class _Planner:
         if site is None:
             reason = f"runs on {home}, which has no accelerator" if home else "has no StableHLO lowering"
             return in_aten(unsupported, reason)
-        if reason := why_unsupported(node, site.capabilities):
+        if reason := why_forced(node, self.options.force_fallback) or why_unsupported(node, site.capabilities):
             return in_aten(unsupported, reason)
         memory = asked.device.memory or MemoryKind.DEVICE
         device = _filled(site.accelerator.name, site.device.index or 0, site.compiler, memory)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import profiler
 
+from torch_disc import events
 from torch_disc.buckets import bucket
 from torch_disc.codegen import python_function, size_function
 from torch_disc.counters import count, tally
@@ -25,7 +26,7 @@ from torch_disc.lowering.shapes import NeedsStaticSizes, Size, symbols_of
 from torch_disc.options import Options
 from torch_disc.placement import Site
 from torch_disc.runtime import background, forking
-from torch_disc.runtime.cache import load_or_compile
+from torch_disc.runtime.cache import fetch
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.runtime.dispatch import Launcher, Layout
 from torch_disc.transfers import memory_kinds
@@ -60,6 +61,7 @@ class _Loaded:
     tier: str
     launcher: Launcher
     scalars: Sequence[int]  # which of the region's symbols the program takes
+    build: events.Build
 
 
 class Region:
@@ -178,16 +180,18 @@ class Region:
     def _build(self, variant: Variant, compiler: Compiler) -> None:
         """Load a variant, or else lower the region's reach, or else record its failure."""
         try:
-            program = load_or_lower(
-                self.body,
-                self._sizes(variant),
-                self.site.capabilities,
-                self.site.device,
-                self._memory,
-                pause=background.pause,
-                cache_dir=self.options.cache_dir,
-            )
-            executable = load_or_compile(program, compiler, self.options.cache_dir)
+            with events.building(self.name) as build:
+                program = load_or_lower(
+                    self.body,
+                    self._sizes(variant),
+                    self.site.capabilities,
+                    self.site.device,
+                    self._memory,
+                    pause=background.pause,
+                    cache_dir=self.options.cache_dir,
+                )
+                build.lowered(program)
+                executable = build.fetched(fetch(program, compiler, self.options.cache_dir))
         except NeedsStaticSizes as need:
             self._step_down(variant, need)
         except CompileError as error:
@@ -198,9 +202,8 @@ class Region:
         else:
             names = [symbol.name for symbol in self._symbols]
             launcher = Launcher(program, executable, self._guarded)
-            self._keep(
-                variant, _Loaded(variant.tier, launcher, [names.index(name) for name in program.scalars])
-            )
+            scalars = [names.index(name) for name in program.scalars]
+            self._keep(variant, _Loaded(variant.tier, launcher, scalars, build))
         finally:
             self._queued.discard(variant)
 

@@ -1,0 +1,100 @@
+"""Runs a model once and reports what the backend made of it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch_disc import events
+from torch_disc.compiled_graph import CompiledGraph
+from torch_disc.debugging.isolation import run_afresh
+from torch_disc.debugging.report import Break, ExecutableReport, GraphReport, OpReport, RegionReport, Report
+from torch_disc.errors import ConfigurationError
+from torch_disc.lowering.graph import Node, TensorType, Var, leaves
+from torch_disc.lowering.portable import plain_text
+from torch_disc.lowering.shapes import Size, numel
+from torch_disc.placement import Decision, Kind
+from torch_disc.region import Region
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compile `model`, call it once on these arguments, and report where each op ran and why.
+
+    `model` is a module or a function. The result of torch.compile is explained with its own options.
+    Backward graphs are compiled, but run only if `model` runs them.
+    """
+    if not callable(model):
+        raise ConfigurationError(f"explain takes a module or a function, not a {type(model).__name__}.")
+    with events.collecting() as captured:
+        breaks = run_afresh(model, args, kwargs)
+    graphs = [_graph(f"{graph.role} {i}", graph) for i, graph in enumerate(_used(captured))]
+    name = getattr(model, "__name__", type(getattr(model, "_orig_mod", model)).__name__)
+    return Report(name, tuple(graphs), tuple(Break(*entry) for entry in breaks))
+
+
+def _used(graphs: Sequence[CompiledGraph]) -> Iterator[CompiledGraph]:
+    """Dynamo may start a frame again and drop its graphs. A backward comes right after its forward."""
+    ran = False
+    for graph in graphs:
+        ran = ran if graph.role == "backward" else graph.is_planned
+        if ran:
+            yield graph
+
+
+def _graph(name: str, graph: CompiledGraph) -> GraphReport:
+    plan, numbers = graph.plan(), itertools.count()
+    steps: list[RegionReport | OpReport] = []
+    for node in plan.steps.nodes:
+        if isinstance(node.op, Region):
+            steps.append(_region(f"region {next(numbers)}", node.op))
+        elif not node.is_view or plan.decisions[node].kind is not Kind.VIEW:
+            steps.append(_op(node, plan.decisions[node]))
+    return GraphReport(name, graph.role, tuple(steps), str(graph.graph))
+
+
+def _op(node: Node, decision: Decision) -> OpReport:
+    file, line = (node.source.file, node.source.line) if node.source else (None, None)
+    return OpReport(decision.kind.value, node.name, decision.reason, file, line)
+
+
+def _region(name: str, region: Region) -> RegionReport:
+    if not any(region.loaded.values()) and not any(leaves(region.body.inputs, Size)):
+        region._choose(())  # a backward that has not run
+    ops = collections.Counter(node.name for node in region.body.nodes if not node.is_view)
+    return RegionReport(
+        kind="region",
+        name=name,
+        compiler=region.site.compiler,
+        device=str(region.site.device),
+        ops=dict(ops.most_common()),
+        problem=region.failure or getattr(region, "mismatch", None),
+        input_bytes=_bytes(var.tensor for var in leaves(region.body.inputs, Var)),
+        output_bytes=_bytes(var.tensor for var in region.body.outputs),
+        executables=tuple(
+            _executable(loaded.tier, loaded.build)
+            for table in region.loaded.values()
+            for loaded in table.values()
+        ),
+        fx=str(region.body),
+    )
+
+
+def _executable(tier: str, build: events.Build) -> ExecutableReport:
+    return ExecutableReport(
+        tier=tier,
+        source=build.source,
+        key=build.key,
+        lower_seconds=build.lower_seconds,
+        compile_seconds=build.compile_seconds,
+        temporary_bytes=build.temporary_bytes(),
+        stablehlo=plain_text(build.program.stablehlo),
+        optimized=build.optimized_text(),
+    )
+
+
+def _bytes(types: Iterable[TensorType]) -> int | None:
+    """None if it depends on dynamic sizes."""
+    total = sum(numel(t.shape) * t.dtype.itemsize for t in types)
+    return total if isinstance(total, int) else None
