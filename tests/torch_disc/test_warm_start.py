@@ -225,6 +225,25 @@ def test_dropout_follows_the_seed_cold_and_warm():
     assert not torch.equal(results[1][0][0], results[1][1][0])
 
 
+def test_compiled_optimizer():
+    def train(compile_step, seed):
+        torch._dynamo.reset()
+        torch.manual_seed(seed)
+        layer = torch.nn.Linear(3, 2)
+        optimizer = torch.optim.AdamW(layer.parameters(), lr=0.1)
+        step = compile_step(lambda: optimizer.step())
+        for _ in range(3):
+            layer(torch.randn(4, 3)).square().sum().backward()
+            step()
+        return layer.state_dict()
+
+    for seed in (0, 1):
+        with counting() as change:
+            got = train(torch.compile(backend="disc"), seed)
+        assert_same(got, train(lambda step: step, seed))
+    assert is_warm(change)
+
+
 def annotated(x):
     with annotate({"stage": annotated.stage}):
         return wave(x)

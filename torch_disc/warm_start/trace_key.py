@@ -42,12 +42,19 @@ class TraceFingerprint(Fingerprint):
         super().__init__()
         self._nodes: dict[fx.Node, str] = {}
         self._storages: dict[int, int] = {}
+        self._lifted: dict[tuple[fx.GraphModule, Any], int] = {}
 
     def parts(
         self, module: fx.GraphModule, fake_inputs: Sequence[Any], shapes: ShapeEnv, settings: Any
     ) -> dict[str, str]:
         """The named parts of the key. Raises Uncacheable if no key would be sound."""
         _require_stock_operators()
+        # AOTAutograd makes these the first inputs. Compiled optimizers have them.
+        held = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        self._lifted = {(module, name): position for position, (name, _) in enumerate(held)}
         devices = {x.device for x in fake_inputs if isinstance(x, torch.Tensor)}
         parts = {
             "graph": module,
@@ -83,6 +90,8 @@ class TraceFingerprint(Fingerprint):
         target: Any = node.target
         if node.op == "placeholder":
             target = None
+        elif node.op == "get_attr" and (module, target) in self._lifted:
+            target = self._lifted[module, target]
         elif node.op in ("get_attr", "call_module"):
             target = operator.attrgetter(target)(module)
             if not isinstance(target, fx.GraphModule):
