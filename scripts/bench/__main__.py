@@ -52,8 +52,7 @@ def memory(case: str, settings: argparse.Namespace) -> Any:
 def startup(case: str, settings: argparse.Namespace) -> Any:
     rows: dict[str, dict[str, float]] = {"inductor": {}, "disc": {}}
     with tempfile.TemporaryDirectory() as folder:
-        # Inductor keeps its precompiled header in the temporary folder, whatever its cache folder is.
-        empty = {**cache_folders(folder), "TMPDIR": folder}
+        empty = cache_folders(folder)  # Inductor keeps its precompiled header, which lies elsewhere
         for state in ("cold", "warm"):
             for name, row in rows.items():
                 runs = range(1 if state == "cold" else 2)

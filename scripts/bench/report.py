@@ -75,7 +75,8 @@ def _sections(results: Results) -> Iterator[str]:
         yield _against_inductor("seconds to the first result", cases, {"cold": "cold", "warm": "warm"}, 1)
         for case, row in cases.items():
             if spent := row["disc"].get("exported"):
-                yield f"Exported {case}: {spent:.2f} s, or {spent / row['inductor']['warm']:.2f} of Inductor's warm start."
+                ratio = spent / row["inductor"]["warm"]
+                yield f"Exported {case}: {spent:.2f} s, or {ratio:.2f} of Inductor's warm start."
     for suite in ("shapes", "costs"):
         if cases := results.get(suite):
             figures = {

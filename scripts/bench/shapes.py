@@ -28,7 +28,7 @@ def _compiled_share(before: Any, after: Any) -> float:
 
 @torch.no_grad()
 def minilm_batches(device: str) -> dict[str, float]:
-    """300 batches of 2 to 3 sequences of 5 to 100 tokens: once from an empty cache, then again when settled."""
+    """300 batches of 2 to 3 sequences of 5 to 100 tokens: from an empty cache, then again when settled."""
     torch._dynamo.config.recompile_limit = 64
     model = workloads.moved(workloads.encoder(workloads.MINILM, 1, 1), device).module
     sizes = random.Random(0)
