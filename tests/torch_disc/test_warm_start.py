@@ -340,8 +340,8 @@ def test_moved_code_hits_and_reports_its_new_lines():
     assert '"/new/model.py":12:' in module and "/old/" not in module
 
 
-@pytest.mark.parametrize("kind", ["trace", "program"])
-def test_damaged_entry_never_reaches_the_unpickler_and_is_rebuilt(kind, root):
+@pytest.mark.parametrize("kind", ["trace", "program", "executable"])
+def test_damaged_entry_is_never_loaded_and_is_rebuilt(kind, root):
     x = torch.randn(3)
     start(wave, x)
     (path,) = entry_files(root, kind)
@@ -350,8 +350,23 @@ def test_damaged_entry_never_reaches_the_unpickler_and_is_rebuilt(kind, root):
     path.write_bytes(data)
     with pytest.warns(DiscWarning, match="checksum"):
         change = start(wave, x)
-    assert (change.traces, change.lowerings, change.compiles) == (kind == "trace", kind == "program", 0)
+    assert [getattr(change, name) for name in WORK] == [kind == k for k in ("trace", "program", "executable")]
     assert is_warm(start(wave, x))
+
+
+def test_xla_flags_and_threads_miss(monkeypatch):
+    x, threads = torch.randn(3), torch.get_num_threads()
+    start(wave, x)
+    try:
+        torch.set_num_threads(threads + 1)
+        assert start(wave, x).compiles == 1
+    finally:
+        torch.set_num_threads(threads)
+    # XLA reads its flags once in a process.
+    in_new_process(run_block, 0)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_min_max=false")
+    stats = in_new_process(run_block, 0).stats
+    assert (stats.traces, stats.disk_hits) == (0, 0) and stats.compiles > 0
 
 
 def test_toggles_cover_every_layer(root, monkeypatch):

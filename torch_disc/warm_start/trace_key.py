@@ -89,7 +89,8 @@ class TraceFingerprint(Fingerprint):
         self._nodes[node] = f"%{len(self._nodes)}"
         target: Any = node.target
         if node.op == "placeholder":
-            target = None
+            # AOTAutograd unwraps a pending collective before we see it, and its trace then waits for it.
+            target = type(node.meta.get("example_value")).__qualname__
         elif node.op == "get_attr" and (module, target) in self._lifted:
             target = self._lifted[module, target]
         elif node.op in ("get_attr", "call_module"):
@@ -150,8 +151,8 @@ def decomposed_operators(table: Mapping[Any, Callable[..., Any]]) -> set[str]:
 def _require_stock_operators() -> None:
     for registration in list(torch.library._impls):
         namespace, name, dispatch_key = registration.split("/")
-        if namespace == "aten" and dispatch_key.startswith(_TRACED_DISPATCH_KEYS):
-            raise Uncacheable(f"the {dispatch_key} kernel registered for aten.{name} may change")
+        if namespace == "aten" and (not dispatch_key or dispatch_key.startswith(_TRACED_DISPATCH_KEYS)):
+            raise Uncacheable(f"the Python kernel registered for aten.{name} may change")
 
 
 def _known_about_shapes(shapes: ShapeEnv) -> Any:
