@@ -37,7 +37,7 @@ def with_input_shapes(artifact: bytes, shapes: Sequence[Sequence[int]], integers
 
 
 def standalone(artifact: bytes, constants: Mapping[int, np.ndarray], unused: Collection[int] = ()) -> str:
-    """Text for other compilers. Inputs go if they are `unused`, or if `constants` has their elements' bits."""
+    """Text for other compilers. It loses the `unused` inputs, and those whose bits `constants` has."""
     with _editing():
         module = _deserialize(artifact)
         _call_composites(module)

@@ -132,7 +132,9 @@ class _Planner:
         if site is None:
             reason = f"runs on {home}, which has no accelerator" if home else "has no StableHLO lowering"
             return in_aten(unsupported, reason)
-        if reason := why_forced(node, self.options.force_fallback) or why_unsupported(node, site.capabilities):
+        if reason := why_forced(node, self.options.force_fallback):
+            return in_aten(unsupported, reason)
+        if reason := why_unsupported(node, site.capabilities):
             return in_aten(unsupported, reason)
         memory = asked.device.memory or MemoryKind.DEVICE
         device = _filled(site.accelerator.name, site.device.index or 0, site.compiler, memory)

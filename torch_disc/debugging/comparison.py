@@ -24,6 +24,8 @@ def difference(got: torch.Tensor, want: torch.Tensor, slack: torch.Tensor | floa
     """Describes how `got` differs from `want`, if it does by more than rounding and `slack`."""
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"a {got.dtype} of shape {list(got.shape)} instead of a {want.dtype} of {list(want.shape)}"
+    if torch.equal(got, want):
+        return None
     if want.dtype.to_real() in _TOLERANCES:
         rtol, _ = _TOLERANCES[want.dtype.to_real()]
         size = _widened(want).abs().nan_to_num(0, 0, 0)

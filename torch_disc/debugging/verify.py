@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_disc.codegen import python_function
 from torch_disc.debugging import reproducer
@@ -40,8 +41,10 @@ class VerifiedRegion(Region):
     def run(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self.mismatch:
             return self.run_in_aten(inputs)
-        with torch.no_grad():
+        # A dispatch mode, such as AOTAutograd's on a first call, has no business with this extra work.
+        with torch.no_grad(), _disable_current_modes():
             want = self.run_in_aten(inputs)  # first, so that bad input raises eager's own error
+            found: _Mismatch | None
             try:
                 got = super().run(inputs)
             except DiscError:
@@ -49,11 +52,10 @@ class VerifiedRegion(Region):
             except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
                 found = _Mismatch(f"It raises {error!r}, and PyTorch does not.", self, inputs, want)
             else:
-                suspect = any(map(difference, got, want))
-                if not suspect or (found := self._investigate(inputs, got, want)) is None:  # type: ignore[assignment]
-                    return got
-        self._report(found)
-        return want
+                found = self._investigate(inputs, got, want) if any(map(difference, got, want)) else None
+            if found:
+                self._report(found)
+        return want if found else got
 
     def _investigate(
         self, inputs: Sequence[Any], got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]
@@ -141,9 +143,10 @@ def _node_difference(
             x, dim = operands[0], node.arguments["dim"]
             if got.numel() and got.min() >= 0 and got.max() < x.size(dim):
                 got, want = x.gather(dim, got), x.gather(dim, want)
-        if want is not None and (detail := difference(got, want)):
-            if pointwise or (detail := difference(got, want, slacks()[i])):
-                return detail
+        if want is None or not difference(got, want):
+            continue
+        if detail := difference(got, want, 0.0 if pointwise else slacks()[i]):
+            return detail
     return None
 
 

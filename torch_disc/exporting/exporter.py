@@ -17,22 +17,24 @@ from torch.utils import _pytree as pytree
 from torch_disc import __version__, events
 from torch_disc.errors import ConfigurationError, UnsupportedError
 from torch_disc.exporting import archive, programs, trees
+from torch_disc.exporting.formulas import spell_out
 from torch_disc.exporting.manifest import KIND, Executable, Failure, Input, Manifest, Output
-from torch_disc.exporting.tracing import Dimensions, trace
+from torch_disc.exporting.tracing import Dimensions, formula, trace
 from torch_disc.lowering import generator
 from torch_disc.lowering.boundary import row_major
 from torch_disc.lowering.builder import Sizes
-from torch_disc.lowering.graph import Graph, Node, Var
+from torch_disc.lowering.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.importer import import_graph
 from torch_disc.lowering.module import lower
 from torch_disc.lowering.registry import why_unsupported
 from torch_disc.lowering.shapes import NeedsStaticSizes, Size
 from torch_disc.runtime import cache
-from torch_disc.runtime.accelerators import accelerator_for
+from torch_disc.runtime.accelerators import Accelerator, accelerator_for
 from torch_disc.runtime.cache.encoding import to_json
-from torch_disc.specs import Capabilities, Program
+from torch_disc.specs import Program
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 
 
 def export(
@@ -58,12 +60,10 @@ def export(
     examples = {**dict(zip(positional, args, strict=False)), **kwargs}
     model = _Model(trace(module, args, kwargs, dynamic_shapes), examples, dynamic_shapes)
 
-    device = model.device()
-    if (accelerator := accelerator_for(device)) is None:
-        raise UnsupportedError(f"Cannot export a model on {device}, which has no accelerator.")
-    lowered = model.lower(accelerator.capabilities(), device)
+    accelerator, device = model.accelerator, model.device
+    lowered = model.lower()
     stablehlo = programs.serialize(lowered.stablehlo)
-    manifest = model.manifest(lowered, device, positional, model.add_block(stablehlo))
+    manifest = model.manifest(lowered, positional, model.add_block(stablehlo))
 
     # From the stored module, as any other machine will: what cannot be specialized fails here.
     compiler = accelerator.compiler(accelerator.compile_backend, device)
@@ -85,10 +85,13 @@ class _Model:
         self.inputs: dict[Var, tuple[str, str, int]] = {}  # each with its role, name and index
         self.outputs: list[tuple[Var, Var | None]] = []  # each with the input that it updates
 
-        nodes, asserted = self._without_bookkeeping()
-        self.nodes = nodes
-        self._refuse(lambda node: "depends on a tensor's values" if node.defines else None)
-        self.leaves: list[tuple[Any, Any]] = []  # traced and example values
+        self.leaves: list[tuple[Any, Any]] = []  # of the arguments: the traced value and the example
+        self.paths: list[str] = []  # of the leaves
+
+        self.nodes, asserted = self._without_bookkeeping()
+        self.device = next((var.type.device for var in leaves(self.graph.outputs, Var) if var.type), CPU)
+        self.accelerator = _accelerator(self.device)
+        self._refuse_unsupported()
         self.arguments = self._add_arguments(examples)
         self.dimensions = Dimensions(program, self.leaves, dynamic_shapes)
         self.conditions = self.dimensions.conditions(asserted)
@@ -104,14 +107,17 @@ class _Model:
         nodes = [node for node in self.graph.nodes if node not in asserts and node.op is not generator.seed]
         return nodes, [node.args[0] for node in asserts]
 
-    def _refuse(self, why: Callable[[Node], str | None]) -> None:
-        refused = {node.name: (reason, node.where) for node in self.nodes[::-1] if (reason := why(node))}
+    def _refuse_unsupported(self) -> None:
+        capabilities = self.accelerator.capabilities()
+        refused: dict[str, str] = {}
+        for node in self.nodes:
+            if reason := why_unsupported(node, capabilities):
+                refused.setdefault(node.name, f"{node.name} {reason} ({node.where}).")
         if refused:
-            lines = [f"{name} {reason} ({where})." for name, (reason, where) in reversed(refused.items())]
             advice = (
                 "An exported model has no PyTorch to fall back to. Change the model, or register a lowering"
             )
-            raise UnsupportedError("\n".join([*lines, f"{advice}: docs/extending.md."]))
+            raise UnsupportedError("\n".join([*refused.values(), f"{advice}: docs/extending.md."]))
 
     def _add_arguments(self, examples: Mapping[str, Any]) -> dict[str, trees.Tree]:
         specs = zip(self.program.graph_signature.input_specs, self.graph.inputs, strict=True)
@@ -119,13 +125,13 @@ class _Model:
 
         def leaf(example: Any, path: str) -> trees.Tree:
             value, index = next(traced), len(self.leaves)
-            if isinstance(value, Size):
-                self.leaves.append((value, example))
-                return {"kind": "number", "formula": str(value)}
-            if not isinstance(example, torch.Tensor):
+            if not isinstance(value, Size) and not isinstance(example, torch.Tensor):
                 return trees.constant(example, path)
-            self.leaves.append((_dense(value, path), example))
-            self.inputs[value] = ("argument", path, index)
+            self.leaves.append((value, example))
+            self.paths.append(path)
+            if isinstance(value, Size):
+                return {"kind": "number", "formula": formula(value)}
+            self.inputs[_dense(value, path)] = ("argument", path, index)
             return {"kind": "tensor", "index": index}
 
         return {name: trees.describe(example, name, leaf) for name, example in examples.items()}
@@ -186,31 +192,21 @@ class _Model:
         self.blocks.append(archive.to_block(data))
         return len(self.blocks) - 1
 
-    def device(self) -> torch.device:
-        return self.outputs[0][0].tensor.device
-
-    def lower(self, capabilities: Capabilities, device: torch.device) -> Program:
-        self._refuse(lambda node: why_unsupported(node, capabilities))
+    def lower(self) -> Program:
         inputs = (*self.inputs, *map(Size, self.dimensions.symbols))
         graph = Graph(inputs, tuple(self.nodes), tuple(var for var, _ in self.outputs), self.graph.constants)
         try:
-            return lower(row_major(graph), Sizes(unbounded=True), capabilities, device)
+            return lower(
+                row_major(graph), Sizes(unbounded=True), self.accelerator.capabilities(), self.device
+            )
         except NeedsStaticSizes as need:
-            places = ", ".join(self._place(symbol) for symbol in self.dimensions.symbols.values())
             culprit = next(iter(getattr(need, "__notes__", ())), "The model")
+            names = {s.name: s.describe(self.paths[s.leaf]) for s in self.dimensions.symbols.values()}
             raise UnsupportedError(
-                f"{culprit} needs {need} at export, where {places}. Leave that size out of dynamic_shapes."
+                f"{culprit} needs {spell_out(str(need), names)} at export. Leave it out of dynamic_shapes."
             ) from None
 
-    def _place(self, symbol: Any) -> str:
-        name = next(
-            (name for role, name, i in self.inputs.values() if (role, i) == ("argument", symbol.leaf)), ""
-        )
-        return f"{symbol.name} follows {f'{name}.shape[{symbol.axis}]' if name else 'an int argument'}"
-
-    def manifest(
-        self, lowered: Program, device: torch.device, positional: Sequence[str], block: int
-    ) -> Manifest:
+    def manifest(self, lowered: Program, positional: Sequence[str], block: int) -> Manifest:
         def array(var: Var) -> tuple[torch.dtype, tuple[str, ...]]:
             return var.tensor.dtype, tuple(map(self.dimensions.formula, var.tensor.shape))
 
@@ -219,7 +215,7 @@ class _Model:
         positions: dict[Var | None, int] = {var: i for i, var in enumerate(self.inputs)}
         return Manifest(
             producer=f"torch-disc {__version__}, torch {torch.__version__}",
-            device=device.type,
+            device=self.device.type,
             module=block,
             inputs=(
                 *(Input(*array(var), *origin) for var, origin in self.inputs.items()),
@@ -237,6 +233,12 @@ class _Model:
             arguments=self.arguments,
             result=self.result,
         )
+
+
+def _accelerator(device: torch.device) -> Accelerator:
+    if (accelerator := accelerator_for(device)) is None:
+        raise UnsupportedError(f"Cannot export a model on {device}, which has no accelerator.")
+    return accelerator
 
 
 def _dense(var: Var, path: str) -> Var:

@@ -40,7 +40,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(formula: str, symbols: Mapping[str, int]) -> Any:
-    return int(formula) if formula.isdecimal() else _evaluate(_parse(formula), symbols)
+    try:
+        return int(formula) if formula.isdecimal() else _evaluate(_parse(formula), symbols)
+    except (SyntaxError, ArithmeticError, TypeError, ValueError, RecursionError) as error:
+        raise FormatError(f"{formula!r} has no value for the sizes {dict(symbols)}: {error}") from error
 
 
 def spell_out(formula: str, names: Mapping[str, str]) -> str:
@@ -50,10 +53,7 @@ def spell_out(formula: str, names: Mapping[str, str]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(formula: str) -> ast.expr:
-    try:
-        return ast.parse(formula, mode="eval").body
-    except SyntaxError as error:
-        raise FormatError(f"{formula!r} is not a formula") from error
+    return ast.parse(formula, mode="eval").body
 
 
 def _evaluate(node: ast.expr, symbols: Mapping[str, int]) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_disc.exporting import archive
+from torch_disc.exporting import archive, trees
 from torch_disc.exporting.formulas import evaluate
 from torch_disc.runtime.cache.container import FormatError
 from torch_disc.runtime.cache.encoding import from_json
@@ -41,7 +41,7 @@ class Output(Array):
 
 @dataclass(frozen=True)
 class Symbol:
-    """A dynamic size. Axis `axis` of argument leaf `leaf`, or that integer itself, is `scale * it + shift`."""
+    """A dynamic size. `scale * it + shift` is an argument leaf's size along `axis`, or else its value."""
 
     name: str
     low: int | None
@@ -51,6 +51,14 @@ class Symbol:
     axis: int | None
     scale: int
     shift: int
+
+    def place(self, path: str) -> str:
+        """Where the caller's number is, given the leaf's path."""
+        return path if self.axis is None else f"{path}.shape[{self.axis}]"
+
+    def describe(self, path: str) -> str:
+        text = f"({self.place(path)} - {self.shift})" if self.shift else self.place(path)
+        return text if self.scale == 1 else f"({text} // {self.scale})"
 
 
 @dataclass(frozen=True)
@@ -98,11 +106,33 @@ class Contents:
     binaries: Sequence[bytes]  # one for each of the manifest's executables
 
 
+def _check_references(manifest: Manifest) -> None:
+    """So that no call meets a part that is missing."""
+    leaves = [leaf for tree in manifest.arguments.values() for leaf in trees.leaves(tree)]
+    results = list(trees.leaves(manifest.result))
+    arguments = [entry for entry in manifest.inputs if entry.role == "argument"]
+    shapes = {entry.index: entry.shape for entry in arguments}
+    sound = {
+        "roles": all(entry.role in ROLES for entry in manifest.inputs),
+        "arguments": [entry.index for entry in arguments]
+        == [i for i, leaf in enumerate(leaves) if leaf["kind"] == "tensor"],
+        "symbols": all(
+            s.scale > 0
+            and (leaves[s.leaf]["kind"] == "number" if s.axis is None else 0 <= s.axis < len(shapes[s.leaf]))
+            for s in manifest.symbols
+        )
+        and all(0 <= x.index < len(manifest.symbols) for x in manifest.inputs if x.role == "symbol"),
+        "updates": all(x.updates in (None, *range(len(manifest.inputs))) for x in manifest.outputs),
+        "results": all(x["index"] in range(len(manifest.outputs)) for x in results if x["kind"] == "tensor"),
+    }
+    if faulty := [part for part, is_sound in sound.items() if not is_sound]:
+        raise FormatError(f"its header has bad {' and '.join(faulty)}")
+
+
 def read(path: archive.StrPath) -> Contents:
     with archive.reading(path, KIND) as (content, blocks):
         manifest = from_json(Manifest, content)
-        if unknown := {entry.role for entry in manifest.inputs}.difference(ROLES):
-            raise FormatError(f"it has inputs of the unknown roles {sorted(unknown)}")
+        _check_references(manifest)
         weights = {
             entry.index: archive.to_tensor(blocks[entry.index], entry.dtype, entry.sizes({}))
             for entry in manifest.inputs

@@ -47,7 +47,7 @@ def type_of(leaf: Leaf) -> Any:
 
 def measure(manifest: Manifest, leaves: Sequence[Leaf], device: torch.device) -> dict[str, int]:
     """The value of each symbol. The executable would misread any input that this does not let through."""
-    names = {symbol.name: _describe(symbol, leaves[symbol.leaf].path) for symbol in manifest.symbols}
+    names = {symbol.name: symbol.describe(leaves[symbol.leaf].path) for symbol in manifest.symbols}
     tensors = [(entry, leaves[entry.index]) for entry in manifest.inputs if entry.role == "argument"]
 
     def wrong_shape(leaf: Leaf, shape: Sequence[str]) -> InputError:
@@ -90,14 +90,4 @@ def _read(symbol: Symbol, leaf: Leaf) -> int:
         allowed = f"at most {symbol.high * symbol.scale + symbol.shift}"
     else:
         return value
-    raise InputError(f"{_place(symbol, leaf.path)} is {size}, but the model was exported for {allowed}.")
-
-
-def _place(symbol: Symbol, path: str) -> str:
-    return path if symbol.axis is None else f"{path}.shape[{symbol.axis}]"
-
-
-def _describe(symbol: Symbol, path: str) -> str:
-    text = _place(symbol, path)
-    text = f"({text} - {symbol.shift})" if symbol.shift else text
-    return text if symbol.scale == 1 else f"({text} // {symbol.scale})"
+    raise InputError(f"{symbol.place(leaf.path)} is {size}, but the model was exported for {allowed}.")

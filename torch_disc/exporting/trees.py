@@ -1,12 +1,4 @@
-"""The nesting of a model's arguments and results, as JSON. A tree is an object whose "kind" is
-
-tensor    with "index": the next argument leaf, or one of the module's outputs
-number    with "formula": an integer that follows the sizes
-constant  with "value": None, a bool, a number or a string
-tuple, list                   with "items"
-dict                          with "keys" and "items"
-namedtuple, record            with "keys", "items", "class", and "absent": the fields that are None
-"""
+"""The nesting of a model's arguments and results, as the JSON trees that docs/export.md describes."""
 
 from __future__ import annotations
 
@@ -24,6 +16,15 @@ from torch_disc.exporting.formulas import evaluate
 
 Tree = dict[str, Any]
 Assemble = Callable[[Sequence[Any], Mapping[str, int]], Any]  # from the outputs and the symbols
+
+_FIELDS = {
+    "tensor": ("index",),
+    "number": ("formula",),
+    "constant": ("value",),
+    "dict": ("keys", "items"),
+    **dict.fromkeys(("tuple", "list"), ("items",)),
+    **dict.fromkeys(("namedtuple", "record"), ("keys", "items", "class", "absent")),
+}
 
 
 class InputError(DiscError, ValueError):
@@ -98,6 +99,17 @@ def constant(value: Any, path: str) -> Tree:
     return {"kind": "constant", "value": value}
 
 
+def leaves(tree: Tree) -> Iterator[Tree]:
+    """The tensors and numbers. A tree that lacks a field raises LookupError."""
+    for field in _FIELDS[tree["kind"]]:
+        if field not in tree:
+            raise KeyError(field)
+    if tree["kind"] in ("tensor", "number"):
+        yield tree
+    for item in tree.get("items", ()):
+        yield from leaves(item)
+
+
 def flatten(tree: Tree, value: Any, path: str) -> Iterator[tuple[Any, Tree, str]]:
     """The tensors and dynamic numbers in `value`, each with its leaf and its path."""
     kind = tree["kind"]
@@ -123,7 +135,8 @@ def _children(tree: Tree, value: Any, path: str) -> list[tuple[Any, str]]:
         if set(value) == set(keys):
             return [(value[key], f"[{key!r}]") for key in keys]
     elif kind == "record" and _has_fields(value, keys):
-        if all(getattr(value, name, None) is None for name in tree["absent"]):
+        extra = [name for name in tree["absent"] if getattr(value, name, None) is not None]
+        if not extra:
             return [(getattr(value, key), f".{key}") for key in keys]
     raise InputError(f"{path} is {_brief(value)}, but the model takes a {kind} with exactly {keys}.")
 
