@@ -60,7 +60,7 @@ class Value:
     ir: ir.Value
     dtype: torch.dtype
     shape: Shape
-    # ("transpose", x, permutation) or ("reshape", x): lets a consumer work on x itself.
+    # ("transpose", x, permutation), ("broadcast", x, axes) or ("reshape", x): lets a consumer work on x.
     origin: tuple[Any, ...] = ()
 
     @property

@@ -15,6 +15,7 @@ from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.graph import Graph, Node, TensorType, Var, leaves, map_leaves
 from torch_disc.lowering.registry import rules
 from torch_disc.lowering.shapes import NeedsStaticSizes, is_static
+from torch_disc.lowering.storing import worth_storing
 
 
 def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
@@ -26,6 +27,7 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
     def read(argument: Any) -> Any:
         return values[argument] if isinstance(argument, Var) else b.specialize(argument)
 
+    stored = worth_storing(graph) if "duplicates_producers" in b.capabilities.traits else set()
     outer = b.where
     for node in graph.nodes:
         b.pause()
@@ -38,6 +40,7 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
                 else:
                     results = rules()[node.op].apply(b, node, read, out)
                 _bind(b, node.result, results, values)
+                values.update({var: hlo.barrier(values[var]) for var in node.outputs if var in stored})
         except NeedsStaticSizes as need:
             need.add_note(b.where)
             raise

@@ -19,6 +19,7 @@ from torch_disc.counters import count
 from torch_disc.lowering.decompositions import decompositions
 from torch_disc.lowering.generator import share_seeds
 from torch_disc.lowering.importer import import_graph
+from torch_disc.lowering.rewrites.saved_layouts import save_channels_last
 from torch_disc.options import Options
 from torch_disc.runtime.cache.store import open_store
 from torch_disc.warm_start.traces import GraphCode, cached_trace
@@ -65,7 +66,9 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     share_seeds(joint)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
 
 
 def _keep_saved_tensors() -> None:

@@ -16,6 +16,7 @@ from torch_disc.counters import tally
 from torch_disc.errors import ConfigurationError, PlacementError, UnsupportedError
 from torch_disc.lowering.graph import Graph, Node
 from torch_disc.lowering.in_place import WRITES
+from torch_disc.lowering.library import why_library
 from torch_disc.lowering.registry import why_unsupported
 from torch_disc.op_names import why_forced
 from torch_disc.options import Options
@@ -136,6 +137,9 @@ class _Planner:
             return in_aten(unsupported, reason)
         if reason := why_unsupported(node, site.capabilities):
             return in_aten(unsupported, reason)
+        is_free = self.options.fallback and asked.device.compiler is None and site.device == home
+        if is_free and (reason := why_library(node, site.capabilities)):
+            return in_aten(Kind.LIBRARY, reason)
         memory = asked.device.memory or MemoryKind.DEVICE
         device = _filled(site.accelerator.name, site.device.index or 0, site.compiler, memory)
         return Decision(Kind.VIEW if node.is_view else Kind.COMPILED, site, device=device)

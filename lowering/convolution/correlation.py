@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.convolution import direct
-from torch_disc.lowering.convolution.winograd import winograd
+from torch_disc.lowering.convolution.winograd import winograd, winograd_kernel_gradient
+from torch_disc.lowering.products import LANES
 from torch_disc.lowering.shapes import Shape, is_static, numel
 from torch_disc.lowering.windows import Window
 
 MAX_TAPS = 64  # beyond this, an operation for each tap takes too long to compile
-WINOGRAD_CHANNELS, WINOGRAD_PIXELS = 64, 144  # the fewest that repay the transforms
+MANY_CHANNELS, WINOGRAD_PIXELS = 64, 144  # the fewest that repay rearranging the input
 
 
 def _by_products(x: Value, kernel_shape: Shape, window: Window) -> bool:
@@ -24,6 +23,15 @@ def _by_products(x: Value, kernel_shape: Shape, window: Window) -> bool:
         and window.volume <= MAX_TAPS
         and is_static(*kernel_shape)
         and not b.is_unbounded(*x.shape)
+    )
+
+
+def _suits_winograd(x: Value, kernel_shape: Shape, window: Window) -> bool:
+    return (
+        (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        and x.dtype == torch.float32
+        and min(kernel_shape[:2]) >= MANY_CHANNELS
+        and x.shape[0] * numel(window.counts) >= WINOGRAD_PIXELS
     )
 
 
@@ -37,12 +45,10 @@ def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
         )
     if window.volume == 1:
         return direct.pointwise(x, kernel, window)
-    if is_static(*x.shape) and x.dtype == torch.float32:
-        pixels, channels = x.shape[0] * numel(window.counts), min(kernel.shape[:2])
-        is_plain_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-        if is_plain_3x3 and channels >= WINOGRAD_CHANNELS and pixels >= WINOGRAD_PIXELS and x.numel < 2**30:
+    if is_static(*x.shape) and x.numel < 2**30:
+        if _suits_winograd(x, kernel.shape, window):
             return winograd(x, kernel, window)
-        if pixels <= kernel.shape[0] and channels >= WINOGRAD_CHANNELS:
+        if x.shape[0] * numel(window.counts) <= kernel.shape[0] and min(kernel.shape[:2]) >= MANY_CHANNELS:
             return direct.by_patches(x, kernel, window)
     return direct.native(x, kernel, window, groups)
 
@@ -81,31 +87,20 @@ def _swap_channels(kernel: Value, groups: int) -> Value:
 
 def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value:
     shape = (grad.shape[1], x.shape[1] // groups, *window.size)
-    summed = [0, *range(2, x.rank)]
-    # A convolution's kernel needs static sizes, and here the kernel is `grad`.
-    if _by_products(x, shape, window) or (window.volume <= MAX_TAPS and not is_static(*grad.shape[2:])):
-        if groups > 1 and shape[1] == 1:
-            taps = window.taps(window.padded(direct.repeated(x, shape[0]), 0))
-            return _stacked([hlo.sum(grad * tap, summed) for tap in taps], shape)
-        if groups == 1 and shape[1] * window.volume > window.volume**2:
-            taps = window.taps(hlo.barrier(window.padded(direct.in_channels_last(x), 0)))
-            pixels = range(x.rank - 1)
-            rows = direct.channels_last(grad)
-            return _stacked(
-                [hlo.dot(rows, direct.channels_last(tap), (pixels, pixels)) for tap in taps], shape
-            )
-
-    # The batch is summed over as if it were channels, and stride and dilation trade places.
-    swapped = dataclasses.replace(
-        window, size=tuple(map(int, window.counts)), stride=window.dilation, dilation=window.stride
-    )
-    padding = dataclasses.replace(swapped, counts=window.size).padding(x.shape[2:])
-    axes = (1, 0, *range(2, x.rank))
-    return hlo.convolution(
-        x, grad, (axes,) * 3, swapped.stride, padding, swapped.dilation, batch_groups=groups
-    )
-
-
-def _stacked(taps: list[Value], shape: Shape) -> Value:
-    stacked = hlo.materialize(hlo.concatenate([hlo.unsqueeze(tap, 0) for tap in taps], 0))
-    return hlo.reshape(hlo.moveaxis(stacked, 0, stacked.rank - 1), shape)
+    by_products, is_depthwise = _by_products(x, shape, window), groups > 1 and shape[1] == 1
+    if by_products and groups == 1 and is_static(*x.shape) and x.numel * window.volume < 2**30:
+        if _suits_winograd(x, shape, window):
+            return winograd_kernel_gradient(grad, x, window)
+        if shape[1] >= LANES:
+            return direct.kernel_gradient_by_patches(grad, x, window)
+    # A convolution's kernel needs static sizes, and here the kernel would be `grad`.
+    is_dynamic = not is_static(*grad.shape[2:]) and window.volume <= MAX_TAPS
+    if (is_depthwise and (by_products or is_dynamic)) or (groups == 1 and is_dynamic):
+        summed = [0, *range(2, x.rank)]
+        taps = window.taps(window.padded(direct.repeated(x, shape[0]) if is_depthwise else x, 0))
+        sums = [
+            hlo.sum(grad * t, summed) if is_depthwise else hlo.dot(grad, t, (summed, summed)) for t in taps
+        ]
+        stacked = hlo.concatenate([hlo.unsqueeze(tap, 0) for tap in sums], 0)
+        return hlo.reshape(hlo.moveaxis(stacked, 0, stacked.rank - 1), shape)
+    return direct.native_kernel_gradient(grad, x, window, groups)

@@ -6,25 +6,30 @@ Its coefficients are 1 and 1/2, so it rounds about as much as the direct sum doe
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
-from torch_disc.lowering.convolution.direct import channels_first, channels_last, native
+from torch_disc.lowering.convolution.direct import (
+    channels_first,
+    channels_last,
+    native,
+    native_kernel_gradient,
+)
 from torch_disc.lowering.shapes import numel
 from torch_disc.lowering.windows import Window
 
 _KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+_OUTPUT_TRANSFORM = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
 # Row i of the input's transform is d[FIRST[i]] + SIGN[i] * d[SECOND[i]].
 _FIRST, _SIGN, _SECOND = [0, 1, 2, 1], [-1, 1, -1, -1], [2, 2, 1, 3]
 
 
 def winograd(x: Value, kernel: Value, window: Window) -> Value:
-    tiles = tuple((count + 1) // 2 for count in window.counts)
-    whole = dataclasses.replace(window, counts=tuple(2 * count for count in tiles))
-    padded = hlo.materialize(channels_last(whole.padded(x, 0)))
+    tiles, padded, inner = _tiled(x, window)
     shape = (4, 4, x.shape[0], *tiles, kernel.shape[0])
 
     def fast() -> list[Value]:
@@ -32,13 +37,57 @@ def winograd(x: Value, kernel: Value, window: Window) -> Value:
         return [hlo.reshape(products, shape)]
 
     def exact() -> list[Value]:
-        result = native(channels_first(padded), kernel, dataclasses.replace(whole, before=(0, 0)), 1)
-        return [_as_products(channels_last(result), tiles)]
+        return [_as_products(channels_last(native(channels_first(padded), kernel, inner, 1)), tiles)]
 
-    # The transforms subtract neighbours, which would turn an infinity into NaN, or overflow.
-    size = hlo.sum(padded * padded, range(4)) + hlo.sum(kernel * kernel, range(4))
-    [products] = hlo.cond(size < np.inf, fast, exact, [(x.dtype, shape)])
+    [products] = hlo.cond(_are_moderate(padded, kernel), fast, exact, [(x.dtype, shape)])
     return window.cropped(channels_first(_transform_output(products)))
+
+
+def winograd_kernel_gradient(grad: Value, x: Value, window: Window) -> Value:
+    """The transpose of each step that leads from the kernel to the result."""
+    b, (batch, outputs) = x.builder, grad.shape[:2]
+    tiles, padded, inner = _tiled(x, window)
+    shape = (outputs, x.shape[1], 3, 3)
+
+    def fast() -> list[Value]:
+        odd = [whole - count for whole, count in zip(inner.counts, window.counts, strict=True)]
+        split = hlo.reshape(
+            hlo.pad(grad, 0, [0] * 4, [0, 0, *odd]), (batch, outputs, tiles[0], 2, tiles[1], 2)
+        )
+        corners = hlo.materialize(hlo.transpose(split, (3, 5, 1, 0, 2, 4)))
+        corners = hlo.reshape(corners, (4, outputs, batch * numel(tiles)))
+        weights = np.kron(_OUTPUT_TRANSFORM, _OUTPUT_TRANSFORM).reshape(4, 16, 1, 1)
+        terms = [hlo.slice(corners, 0, i, 1) * b.constant(weights[i], x.dtype) for i in range(4)]
+        of_products = hlo.barrier(functools.reduce(hlo.add, terms))
+        sums = hlo.dot(of_products, _transform_input(padded, tiles), ([2], [1]), ([0], [0]))
+        transform = b.constant(np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM).T, x.dtype)
+        taps = hlo.barrier(hlo.dot(transform, hlo.reshape(sums, (16, numel(shape[:2]))), ([1], [0])))
+        return [hlo.reshape(hlo.transpose(taps, (1, 0)), shape)]
+
+    def exact() -> list[Value]:
+        return [
+            native_kernel_gradient(
+                grad, channels_first(padded), dataclasses.replace(window, before=(0, 0)), 1
+            )
+        ]
+
+    return hlo.cond(_are_moderate(padded, grad), fast, exact, [(x.dtype, shape)])[0]
+
+
+def _tiled(x: Value, window: Window) -> tuple[tuple[int, ...], Value, Window]:
+    """How many tiles there are, `x` channels-last and padded for them all, and the window over that."""
+    tiles = tuple((int(count) + 1) // 2 for count in window.counts)
+    whole = dataclasses.replace(window, counts=tuple(2 * count for count in tiles))
+    return (
+        tiles,
+        hlo.materialize(channels_last(whole.padded(x, 0))),
+        dataclasses.replace(whole, before=(0, 0)),
+    )
+
+
+def _are_moderate(x: Value, y: Value) -> Value:
+    """The transforms subtract neighbours, which would turn an infinity into NaN, or overflow."""
+    return hlo.sum(x * x, range(x.rank)) + hlo.sum(y * y, range(y.rank)) < np.inf
 
 
 def _transform_kernel(kernel: Value) -> Value:

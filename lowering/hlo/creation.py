@@ -91,7 +91,8 @@ def broadcast_in_dim(x: Value, shape: Sequence[Dim], axes: Sequence[int]) -> Val
     if x.shape == shape and list(axes) == list(range(x.rank)):
         return x
     if not b.is_unbounded(*shape):
-        return b.emit("broadcast_in_dim", [x], x.dtype, shape, broadcast_dimensions=axes)
+        result = b.emit("broadcast_in_dim", [x], x.dtype, shape, broadcast_dimensions=axes)
+        return Value(b, result.ir, x.dtype, shape, origin=("broadcast", x, tuple(axes)))
     return b.emit(
         "dynamic_broadcast_in_dim",
         [x, shape_tensor(b, shape)],

@@ -43,6 +43,8 @@ def memory_order(*values: Value) -> tuple[int, ...] | None:
 
 def barrier(x: Value) -> Value:
     """Hide from the compiler how `x` was computed."""
+    if "barrier" in x.builder.capabilities.missing:
+        return x
     if order := memory_order(x):
         return untranspose(barrier(transpose(x, order)), order)
     return x.builder.emit("optimization_barrier", [x], x.dtype, x.shape)

@@ -12,9 +12,10 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
+from torch_disc.lowering.dtypes import opmath
 from torch_disc.lowering.graph import Node
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, numel, replaced
+from torch_disc.lowering.shapes import Dim, Scalar, numel, replaced, without
 
 aten = torch.ops.aten
 
@@ -34,6 +35,17 @@ def _grouped(x: Value, key: Value) -> Value:
 
 def _ungrouped(x: Value) -> Value:
     return hlo.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]))
+
+
+def _unrepeated(x: Value) -> Value:
+    """The distinct heads of a key or value that the model repeated for each query of a group."""
+    copies = x.origin[1] if x.origin[:1] == ("reshape",) else x
+    if copies.rank != 5 or copies.origin[:1] != ("broadcast",) or copies.origin[2] != (0, 1, 2, 3, 4):
+        return x
+    batch, heads, _, *rest = copies.shape
+    if copies.origin[1].shape != (batch, heads, 1, *rest) or (batch, *rest) != without(x.shape, [1]):
+        return x
+    return hlo.squeeze(copies.origin[1], [2])
 
 
 def _grouped_masks(mask: Value | None, query: Value, key: Value) -> list[Value]:
@@ -102,11 +114,14 @@ def _has_dropout(node: Node) -> str | None:
     return "has no lowering with dropout" if node.arguments["dropout_p"] != 0 else None
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default, widen=True, unless=_has_dropout)
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default, unless=_has_dropout)
 def attention(
     query: Value, key: Value, value: Value, *, is_causal: bool, attn_mask: Value | None, scale: Scalar | None
 ) -> list[Value]:
-    b, lowest = query.builder, torch.finfo(query.dtype).min
+    b, lowest = query.builder, torch.finfo(opmath(query.dtype)).min
+    if _unrepeated(key).shape[1] == _unrepeated(value).shape[1]:
+        key, value = _unrepeated(key), _unrepeated(value)
+    query, key, value = (x.to(opmath(x.dtype)) for x in (query, key, value))
 
     def block(
         first: Value | int, rows: Sequence[Value], _: Sequence[Value]

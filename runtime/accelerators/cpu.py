@@ -24,7 +24,16 @@ XLA_FLAGS: dict[str, bool | int | str] = {
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 XLA_TRAITS = frozenset(
-    {"cheap_loops", "row_major_kernels", "packs_right_operand", "bfloat16_dot", "convolution_by_products"}
+    {
+        "cheap_loops",
+        "row_major_kernels",
+        "duplicates_producers",
+        "packs_right_operand",
+        "bfloat16_dot",
+        "convolution_by_products",
+        "slow_long_attention",
+        "slow_sort",
+    }
 )
 
 IREE_FLAGS = {
@@ -38,7 +47,7 @@ IREE_CAPABILITIES = Capabilities(
     # IREE's code is linked against a float32 math library only.
     STANDARD_DTYPES - {torch.float64, torch.complex64, torch.complex128},
     unbounded_shapes=True,
-    missing=frozenset({"fft", "cholesky", "triangular_solve"}),
+    missing=frozenset({"fft", "cholesky", "triangular_solve", "barrier", "dynamic_gather"}),
     traits=frozenset({"matrix_dots"}),
 )
 

@@ -62,3 +62,12 @@ def test_nan_reaches_the_queries_that_see_it():
 def test_bfloat16():
     operands = [x.bfloat16() for x in heads()]
     assert_lowered(lambda *xs: F.scaled_dot_product_attention(*xs), *operands, rtol=0.02, atol=0.02)
+
+
+def test_keys_that_the_model_repeats():
+    def attend(query, key, value, allowed):
+        key, value = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, allowed)
+
+    assert_lowered(attend, *heads(key_heads=2), mask(2, 4, 11, 13), **CLOSE)
+    assert_gradients_lowered(attend, *heads(key_heads=2), mask(11, 13), **CLOSE)

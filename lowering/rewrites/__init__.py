@@ -1,0 +1,1 @@
+"""Changes to a whole graph that keep its results and make it faster."""

@@ -1,0 +1,32 @@
+"""The choices that are made for speed, and that they change no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import assert_gradients_lowered, assert_same, compile_whole, counting
+
+
+def residual_block(x, first, second):
+    hidden = F.conv2d(x, first, padding=1).relu()
+    return (x + F.conv2d(hidden, second)).relu()
+
+
+def test_activations_are_saved_channels_last():
+    operands = torch.randn(2, 4, 6, 5), torch.randn(8, 4, 3, 3), torch.randn(4, 8, 1, 1)
+    assert_gradients_lowered(residual_block, *operands, rtol=1e-4, atol=1e-4)
+    result = compile_whole(residual_block)(*(x.requires_grad_() for x in operands))
+    [hidden] = [x for x in result.grad_fn.saved_tensors if x.shape == (2, 8, 6, 5)]
+    assert hidden.is_contiguous(memory_format=torch.channels_last) and result.is_contiguous()
+
+
+@pytest.mark.parametrize("fallback", [True, False])
+def test_library_calls_are_counted_apart_and_need_fallback(fallback):
+    def attend_and_sort(x):
+        return F.scaled_dot_product_attention(x * 2, x, x, is_causal=True).sort(-1).values
+
+    x = torch.randn(1, 2, 1024, 64) / 4
+    with counting() as change:
+        assert_same(compile_whole(attend_and_sort, fallback=fallback)(x), attend_and_sort(x))
+    expected = {"aten._scaled_dot_product_flash_attention_for_cpu": 1, "aten.sort": 1} if fallback else {}
+    assert change.library_ops == expected and not change.fallback_ops and change.executions == 1
