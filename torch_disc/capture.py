@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -48,6 +48,8 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
         _keep_saved_tensors()
         return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module), "backward")))
 
+    # DDP's graph splitter reads this to learn that AOTAutograd will answer the first call with fake tensors.
+    counters["aot_autograd"]["total"] += 1
     keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
     table = {op: rule for op, rule in decompositions().items() if str(op) not in options.force_fallback}
     with cached_trace(module, open_store(options.cache_dir), keyed_options, table, prepare):
