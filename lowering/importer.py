@@ -6,13 +6,12 @@ import functools
 import operator
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import ConvertIntKey, DivideByKey, resolve_unbacked_bindings
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_disc import errors
@@ -37,7 +36,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
     inputs: list[Any] = []
     nodes: list[Node] = []
     constants: dict[Var, Any] = {}
-    defined: set[sympy.Symbol] = set()
+    known: set[sympy.Symbol] = set()
     outputs: Any = ()
 
     for node in module.graph.nodes:
@@ -48,6 +47,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
                 _number(example) if isinstance(example, _NUMBERS) else Var(node.name, _type(example))
             )
             inputs.append(values[node])
+            known.update(*(expr.free_symbols for expr, _ in _numbers_in(example)))
         elif node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
             if isinstance(attribute, fx.GraphModule):
@@ -68,8 +68,8 @@ def import_graph(module: fx.GraphModule) -> Graph:
             nodes.append(Node(args[1], args[2:], kwargs, None, source_of(node.meta.get("stack_trace") or "")))
             values[node] = (args[0], None)
         else:
-            defines = {s: path for s, path in _bindings(node, example).items() if s not in defined}
-            defined.update(defines)
+            defines = _definitions(example, known)
+            known.update(defines)
             values[node] = _result(node.name, example, bool(node.users))
             if isinstance(example, _NUMBERS) and not defines and _is_size_arithmetic(node):
                 continue
@@ -126,22 +126,37 @@ def _result(name: str, example: Any, used: bool) -> Any:
     return Var(name, _type(example)) if used or example is not None else None
 
 
-def _bindings(node: fx.Node, example: Any) -> dict[sympy.Symbol, str]:
-    bindings = node.meta.get("unbacked_bindings")
-    if not bindings:
-        return {}
-    environments = [t.fake_mode.shape_env for t in leaves(example, torch.Tensor) if hasattr(t, "fake_mode")]
-    environments += [n.node.shape_env for n in pytree.tree_leaves(example) if isinstance(n, _SYMBOLIC)]
-    resolved = resolve_unbacked_bindings(environments[0], bindings) if environments else bindings
-    return {symbol: "".join(map(_access, path)) for symbol, path in (resolved or {}).items()}
+def _numbers_in(value: Any, suffix: str = "") -> Iterator[tuple[sympy.Basic, str]]:
+    """Each symbolic number in a traced value, with the Python suffix that reads it from the real value."""
+    if isinstance(value, _SYMBOLIC):
+        yield value.node.expr, suffix
+    elif isinstance(value, list | tuple):
+        for i, item in enumerate(value):
+            yield from _numbers_in(item, f"{suffix}[{i}]")
+    elif isinstance(value, torch.Tensor) and not value.is_nested:
+        yield from _numbers_in(value.shape, f"{suffix}.size()")
+        if value.layout == torch.strided:
+            yield from _numbers_in(value.stride(), f"{suffix}.stride()")
+            yield from _numbers_in(value.storage_offset(), f"{suffix}.storage_offset()")
 
 
-def _access(key: Any) -> str:
-    if isinstance(key, ConvertIntKey):
-        return ".__int__()"
-    if isinstance(key, DivideByKey):
-        return f".__floordiv__({_number(key.divisor)})"
-    return str(key)
+def _definitions(example: Any, known: set[sympy.Symbol]) -> dict[sympy.Symbol, str]:
+    """The symbols that first appear in this result, and so depend on data.
+
+    node.meta["unbacked_bindings"] would say, but it can name symbols that were renamed since.
+    """
+    found: dict[sympy.Symbol, str] = {}
+    for expr, suffix in _numbers_in(example):
+        new = [symbol for symbol in expr.free_symbols if symbol not in known and symbol not in found]
+        if len(new) != 1:
+            continue
+        if expr == new[0]:
+            found[expr] = suffix
+        elif expr == sympy.Eq(new[0], 1):  # a bool
+            found[new[0]] = f"{suffix}.__int__()"
+        elif expr.is_Mul and new[0] in expr.args:
+            found[new[0]] = f"{suffix}.__floordiv__({expr / new[0]})"
+    return found
 
 
 @functools.lru_cache(maxsize=4096)

@@ -150,6 +150,26 @@ def test_shape_that_depends_on_data():
     assert change.fallback_ops and "aten" not in change.tiers
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: [part * 2 for part in torch.tensor_split(x, i)],
+        lambda x, i: x * i[0].item() + x.sum().item(),
+        lambda x, i: x + (i[0] > 1).item(),
+        lambda x, i: (x[:, 0] > 0).nonzero().flatten() + 1,
+        lambda x, i: i.repeat_interleave(i).float().cumsum(0),
+    ],
+    ids=["split points", "int and float", "bool", "nonzero", "repeats"],
+)
+def test_numbers_read_from_tensors(function):
+    compiled = torch.compile(function, backend="disc", fullgraph=True, options={"blocking": True})
+    for points in ([1, 2], [3, 9]):
+        arguments = torch.randn(12, 2), torch.tensor(points)
+        with counting() as change:
+            assert_same(compiled(*arguments), function(*arguments))
+        assert change.executions > 0
+
+
 @pytest.fixture
 def broken_compiler(monkeypatch):
     def refuse(self, program):
