@@ -8,9 +8,10 @@ import torch
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering.builder import Value
-from torch_disc.lowering.hlo.creation import broadcast, broadcast_in_dim, full, shape_tensor
+from torch_disc.lowering.hlo.creation import broadcast, broadcast_in_dim, full, iota, shape_tensor
+from torch_disc.lowering.hlo.layout import transpose
 from torch_disc.lowering.hlo.padding import fill_padding
-from torch_disc.lowering.shapes import broadcast_shapes, without
+from torch_disc.lowering.shapes import Shape, broadcast_shapes, without
 
 __all__ = ["gather", "scatter"]
 
@@ -36,6 +37,11 @@ def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:
     shape = batch + without(x.shape, axes)
     if 0 in x.shape or 0 in shape:
         return full(b, shape, 0, x.dtype)
+    if "dynamic_gather" in b.capabilities.missing:
+        if b.is_unbounded(*without(x.shape, axes)):
+            return _gather_open_axes(x, indices, axes, batch)
+        if len(indices) == 1 and b.is_unbounded(*batch):
+            coordinates = indices[0].to(coordinates.dtype)  # the last axis, of size 1, may be left implied
     numbers = stablehlo.GatherDimensionNumbers.get(
         offset_dims=list(range(len(batch), len(shape))),
         collapsed_slice_dims=sorted(axes),
@@ -49,6 +55,18 @@ def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:
         operands = [x, coordinates, shape_tensor(b, window)]
         return b.emit("dynamic_gather", operands, x.dtype, shape, dimension_numbers=numbers)
     return b.emit("gather", [x, coordinates], x.dtype, shape, dimension_numbers=numbers, slice_sizes=window)
+
+
+def _gather_open_axes(x: Value, indices: Sequence[Value], axes: Sequence[int], batch: Shape) -> Value:
+    """Index the unbounded axes as well, by every position, which leaves a window of fixed size."""
+    b, others = x.builder, [axis for axis in range(x.rank) if axis not in axes]
+    open_axes = [axis for axis in others if b.is_unbounded(x.shape[axis])]
+    grid = (*batch, *(x.shape[axis] for axis in open_axes))
+    given = [broadcast_in_dim(broadcast(index, batch), grid, range(len(batch))) for index in indices]
+    every = [iota(b, grid, axis) for axis in range(len(batch), len(grid))]
+    result = gather(x, [*given, *every], [*axes, *open_axes])
+    order = open_axes + [axis for axis in others if axis not in open_axes]
+    return transpose(result, [*range(len(batch)), *(len(batch) + order.index(axis) for axis in others)])
 
 
 def scatter(

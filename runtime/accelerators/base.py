@@ -48,19 +48,22 @@ class Accelerator(abc.ABC):
 
     @compile_backend.setter
     def compile_backend(self, compiler: str) -> None:
-        self.capabilities(compiler)
+        self._require(compiler)
         self._compile_backend = compiler
         Accelerator.revision += 1
 
     def capabilities(self, compiler: str | None = None) -> Capabilities:
         compiler = self._compile_backend if compiler is None else compiler
+        self._require(compiler)
+        declared, live = self.compilers[compiler], self.live_traits()
+        return dataclasses.replace(declared, traits=declared.traits | live) if live else declared
+
+    def _require(self, compiler: object) -> None:
         if not isinstance(compiler, str) or compiler not in self.compilers:
             known = ", ".join(map(repr, self.compilers))
             raise ConfigurationError(
                 f"The {self.name} accelerator has no compiler {compiler!r}. It has {known}."
             )
-        declared, live = self.compilers[compiler], self.live_traits()
-        return dataclasses.replace(declared, traits=declared.traits | live) if live else declared
 
     def live_traits(self) -> frozenset[str]:
         """The traits that follow torch's global settings. Graphs plan again when they change."""
