@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -52,7 +54,10 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     counters["aot_autograd"]["total"] += 1
     keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
     table = {op: rule for op, rule in decompositions().items() if str(op) not in options.force_fallback}
-    with cached_trace(module, open_store(options.cache_dir), keyed_options, table, prepare):
+    with (
+        cached_trace(module, open_store(options.cache_dir), keyed_options, table, prepare),
+        _symbolic_floats(),
+    ):
         compiled = aot_module_simplified(
             module,
             example_inputs,
@@ -64,6 +69,21 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
             keep_inference_input_mutations=True,
         )
     return torch.compiler.disable(compiled)
+
+
+@contextlib.contextmanager
+def _symbolic_floats() -> Iterator[None]:
+    """Leave changing floats in the graph, since regions take them at run time.
+
+    AOTAutograd's own pass knows only a few ops, and for any other has Dynamo trace once per value.
+    Dynamo's compile lock keeps other backends from seeing the change.
+    """
+    original = graph_compile.tensorify_python_scalars
+    graph_compile.tensorify_python_scalars = lambda *_: None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        graph_compile.tensorify_python_scalars = original
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

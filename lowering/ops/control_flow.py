@@ -34,6 +34,12 @@ def _truth(b: Builder, predicate: Operand) -> Value:
     return hlo.reshape(hlo.scalar(b, predicate, torch.bool), ())
 
 
+@lowers(higher_order.invoke_subgraph, unless=_returns_numbers)
+def invoke_subgraph(body: Graph, identifier: str, *operands: Operand, b: Builder) -> list[Any]:
+    """A torch.compiler.nested_compile_region is inlined."""
+    return _call(b, body, operands)
+
+
 @lowers(higher_order.cond, unless=_returns_numbers)
 def cond(
     predicate: Operand,

@@ -205,6 +205,14 @@ def test_graph_break():
     assert change.executions == 2
 
 
+def test_nested_compile_region():
+    @torch.compiler.nested_compile_region
+    def block(x):
+        return x.sin() * x
+
+    assert_gradients_lowered(lambda x: block(block(x)), torch.randn(5))
+
+
 def test_forward_and_backward():
     assert_gradients_lowered(lambda x, w: (x @ w.t()).tanh().mean(0), torch.randn(3, 4), torch.randn(5, 4))
 

@@ -1,7 +1,9 @@
 """Sizes that change between calls. The padding of every bucketed input is NaN (see conftest.py)."""
 
 import copy
+import functools
 import itertools
+import math
 import subprocess
 import sys
 import threading
@@ -109,6 +111,49 @@ def test_changing_numbers_are_run_time_scalars():
         for position in range(2, 30):
             assert_same(compiled(x, position, 0.5 / position), f(x, position, 0.5 / position))
     assert built(change) <= 2
+
+
+def uses_of_a_float(x, rate):
+    y = x.add(x.cos(), alpha=-rate).clamp(max=rate) + torch.full_like(x, 1 - rate * 0.1)
+    return torch.where(y > rate / 2, y, F.leaky_relu(y, rate)) / math.sqrt(rate)
+
+
+def test_changing_float_in_any_scalar_argument():
+    compiled, x = compile_whole(uses_of_a_float, dynamic=None), torch.randn(40)
+    with counting() as change:
+        for rate in (0.5, 0.25, 0.3, 1.0, 2.5, 0.7):
+            assert_same(
+                with_gradients(functools.partial(compiled, rate=rate), x),
+                with_gradients(functools.partial(uses_of_a_float, rate=rate), x),
+            )
+    assert built(change) <= 4  # forward and backward, for the first value and for all others
+
+
+def test_float_that_an_op_needs_as_a_constant_is_guarded():
+    def f(x, eps):
+        return F.layer_norm(x, (4,), eps=eps) * eps
+
+    x = torch.randn(3, 4)
+    for _ in range(2):  # the second time, from the cache of traces
+        torch._dynamo.reset()
+        compiled = compile_whole(f, dynamic=True)
+        for eps in (0.5, 2.0, 0.5, 9.0):
+            assert_same(compiled(x, eps), f(x, eps))
+
+
+def test_scheduled_learning_rate():
+    def train(wrap):
+        weight = nn.Parameter(torch.ones(8))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        step = wrap(lambda: optimizer.step())
+        for i in range(1, 12):
+            weight.grad, optimizer.param_groups[0]["lr"] = torch.arange(8.0), 0.1 / i
+            step()
+        return weight
+
+    with counting() as change:
+        assert_same(train(torch.compile(backend="disc")), train(lambda step: step))
+    assert built(change) <= 2 and change.executions == 11
 
 
 def test_padding_trips_no_check():

@@ -18,8 +18,6 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
@@ -96,10 +94,6 @@ def cached_trace(
             yield
 
 
-class _Restart(BaseException):
-    """Not an Exception, which torch's cache would take for a miss."""
-
-
 class _Lookup:
     """One graph's visit to the cache. torch passes it around in place of a key."""
 
@@ -126,20 +120,11 @@ class _Lookup:
             _redirected(cache, "_lookup", self.token, self.load),
             _redirected(cache, "save", self.token, self.save),
         ):
-            # Tracing can end in asking Dynamo to start again with some floats as constants. That answer
-            # is worth storing too: with `dynamic=True`, most models get it.
-            try:
-                yield
-            except TensorifyScalarRestartAnalysis:
-                self.put({"guards": None, "specialize": sorted(TensorifyState.force_specializations)}, {})
-                raise
-            except _Restart:
-                raise TensorifyScalarRestartAnalysis from None
+            yield
 
     def make_key(self, fake_inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
         try:
-            settings = (self.settings, TensorifyState.force_specializations)
-            self.parts = self.fingerprint.parts(self.module, fake_inputs, self.shapes, settings)
+            self.parts = self.fingerprint.parts(self.module, fake_inputs, self.shapes, self.settings)
         except Uncacheable as reason:
             _log_bypass(reason)
             raise
@@ -155,9 +140,6 @@ class _Lookup:
             found = self.store.get(self.vacancy, self.decode)
             if found is None:
                 break
-            if found.floats_to_specialize:
-                TensorifyState.force_specializations.update(found.floats_to_specialize)
-                raise _Restart
             if found.trace is not None:
                 for part in filter(None, (found.trace.compiled_fw, found.trace.compiled_bw)):
                     self.prepare(part.result)
@@ -167,8 +149,6 @@ class _Lookup:
 
     def decode(self, entry: Container) -> _Found:
         guards, hints = entry.header["guards"], [x.node.hint for x in self.numbers]
-        if "specialize" in entry.header:
-            return _Found(floats_to_specialize=entry.header["specialize"])
         # With hints, so that a variant that does not apply leaves no guard behind.
         if guards and not self.shapes.evaluate_guards_expression(guards, hints):
             return _Found()
@@ -196,7 +176,9 @@ class _Lookup:
         except (Uncacheable, pickle.PicklingError, TypeError, AttributeError, RuntimeError) as reason:
             _log_bypass(reason)
         else:
-            self.put({"guards": guards, "backward": trace.compiled_bw is not None}, {"trace": data})
+            header = {"guards": guards, "backward": trace.compiled_bw is not None, "parts": self.parts}
+            if self.vacancy is not None:
+                self.store.put(self.vacancy, Container(header, {"trace": data}))
 
     def new_guards(self) -> str | None:
         """What tracing assumed, as an expression that a hit checks and then hands to Dynamo."""
@@ -207,17 +189,12 @@ class _Lookup:
                 raise Uncacheable(f"its guard {guard.expr} is not about the graph's inputs")
         return self.shapes.produce_guards_expression(self.numbers, guards=guards) if self.numbers else None
 
-    def put(self, header: dict[str, Any], sections: dict[str, bytes]) -> None:
-        if self.vacancy is not None:
-            self.store.put(self.vacancy, Container({**header, "parts": self.parts}, sections))
-
 
 @dataclasses.dataclass(frozen=True)
 class _Found:
     """A stored outcome of tracing. It is empty if it is for other sizes."""
 
     trace: Any = None
-    floats_to_specialize: Sequence[str] = ()
 
 
 def _redirected(owner: Any, name: str, subject: object, replacement: Callable[..., Any]) -> Any:
