@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+log = logging.getLogger(__name__)
 
 # For each type: the relative difference that always passes, and the relative change of the inputs whose
 # effect passes too. The second covers sums that cancel, whose error is large next to their result.
@@ -22,8 +25,10 @@ _SAMPLE = 4096
 
 def difference(got: torch.Tensor, want: torch.Tensor, slack: torch.Tensor | float = 0.0) -> str | None:
     """Describes how `got` differs from `want`, if it does by more than rounding and `slack`."""
-    if got.shape != want.shape or got.dtype != want.dtype:
-        return f"a {got.dtype} of shape {list(got.shape)} instead of a {want.dtype} of {list(want.shape)}"
+    if got.shape != want.shape:
+        return f"the shape is {list(got.shape)} instead of {list(want.shape)}"
+    # Compiled code follows the trace, which gives a few results more precision than ATen's kernel does.
+    got = got.to(want.dtype)
     if torch.equal(got, want):
         return None
     if want.dtype.to_real() in _TOLERANCES:
@@ -57,19 +62,28 @@ def sensitivity(
     """How far each element of each result may move if the inputs are rounded differently."""
     random = torch.Generator().manual_seed(0)  # leaves the user's sequence alone
 
-    def shaken(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or x.dtype.to_real() not in _TOLERANCES:
-            return x
+    def shaken(x: torch.Tensor) -> torch.Tensor:
         _, step = _TOLERANCES[x.dtype.to_real()]
         noise = torch.randn(x.shape, generator=random, dtype=torch.float32, device="cpu").to(x.device)
         return torch.empty_like(x).copy_(x + x * (noise * step))
 
-    moved: list[Any] = [x if x is None else distance(x, x) for x in results]
-    for _ in range(_DRAWS):
-        for i, x in enumerate(function(*map(shaken, inputs))):
-            if x is not None:
-                moved[i] = moved[i].maximum(distance(x, results[i]).nan_to_num(0, 0))
-    return [x if x is None else _MARGIN * (x + _typical(x)) for x in moved]
+    def run(change: Callable[[torch.Tensor], torch.Tensor]) -> Sequence[Any]:
+        inexact = [isinstance(x, torch.Tensor) and x.dtype.to_real() in _TOLERANCES for x in inputs]
+        return function(*(change(x) if changes else x for x, changes in zip(inputs, inexact, strict=True)))
+
+    trials = [run(shaken) for _ in range(_DRAWS)]
+    try:
+        # Some of ATen's kernels add up in half precision, so that compiled code is the more accurate.
+        trials.append(run(lambda x: x.to(torch.promote_types(x.dtype, torch.float64))))
+    except RuntimeError as error:
+        log.debug("No reference in double precision: %s", error)
+
+    def slack(result: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:
+        moved = torch.stack([distance(other.to(result.dtype), result) for other in others])
+        moved = moved.nan_to_num(0, 0).amax(0)
+        return _MARGIN * (moved + _typical(moved))
+
+    return [x if x is None else slack(x, others) for x, *others in zip(results, *trials, strict=True)]
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import os
 import re
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -250,11 +251,20 @@ def _dense(var: Var, path: str) -> Var:
 def _as_module(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         return getattr(model, "_orig_mod", model)  # the result of torch.compile
-    if not callable(model):
-        raise ConfigurationError(f"export takes a module or a function, not a {type(model).__name__}.")
+    if not callable(model) or inspect.isbuiltin(model):
+        raise ConfigurationError(f"export takes a module or a function written in Python, not {model!r}.")
     wrapper = torch.nn.Module()
-    wrapper.forward = model
+    wrapper.forward = _named_forward(model) if inspect.isfunction(model) else model
     return wrapper
+
+
+def _named_forward(function: types.FunctionType) -> types.FunctionType:
+    """torch.export records the source lines of no function with another name."""
+    code = function.__code__.replace(co_name="forward")
+    twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))
+    return twin
 
 
 def _positional_names(module: torch.nn.Module, given: int) -> list[str]:

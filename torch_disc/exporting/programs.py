@@ -48,9 +48,9 @@ def specialize(
             portable.with_input_shapes(module, shapes, _fixed_inputs(manifest, symbols))
         )
     except pjrt.Error as error:
-        raise CompileError(
-            f"The model's dynamic shapes cannot be resolved for these inputs: {error}"
-        ) from error
+        problem = "One of its ops cannot take an empty input." if 0 in symbols.values() else ""
+        detail = str(error).partition("\n")[0]
+        raise CompileError(f"The model cannot be given these sizes. {problem} {detail}") from error
     return dataclasses.replace(
         outline(manifest, module, symbols, device), stablehlo=portable.plain_text(refined)
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
@@ -17,7 +18,6 @@ from torch_disc.exporting.manifest import Symbol
 from torch_disc.lowering.decompositions import decompositions
 from torch_disc.lowering.generator import share_seeds
 from torch_disc.lowering.graph import Var
-from torch_disc.lowering.registry import rules
 from torch_disc.lowering.shapes import Size, symbols_of, to_sympy
 from torch_disc.runtime.cache.container import FormatError
 
@@ -28,9 +28,8 @@ def trace(
     """A functional ATen graph, decomposed as for torch.compile."""
     # A tensor that is given twice would be traced as one input, and a view with its base's strides.
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, dict(kwargs)))
-    composite = {
-        op: rewrite for op, rewrite in torch.export.default_decompositions().items() if op not in rules()
-    }
+    # AOTAutograd expands the composite ops, while torch.export keeps those that the table lacks.
+    composite = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
     with torch.no_grad():
         program = torch.export.export(module, args, dict(kwargs), dynamic_shapes=dynamic_shapes, strict=False)
         program = program.run_decompositions(composite | decompositions())
@@ -53,7 +52,8 @@ class Dimensions:
         self._shapes: Any = next((n.node.shape_env for n in sizes if isinstance(n, torch.SymInt)), None)
         self._ranges = program.range_constraints
         # Tracing takes every size to be 2 or more. As in torch.export, 0 and 1 pass unless a Dim says no.
-        self._two_is_meant = any(getattr(dim, "min", None) == 2 for dim in pytree.tree_leaves(requested))
+        roots = (getattr(dim, "root", dim) for dim in pytree.tree_leaves(requested))
+        self._two_is_meant = any(getattr(dim, "min", None) == 2 for dim in roots)
 
         self.symbols: dict[sympy.Symbol, Symbol] = {}
         places = list(_places(arguments))

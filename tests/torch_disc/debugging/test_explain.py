@@ -99,6 +99,11 @@ def test_the_backward_is_compiled_but_not_run():
     assert model[0].weight.grad is None
 
 
+class Squash(nn.Module):
+    def forward(self, x):
+        return x.sigmoid().tanh()
+
+
 @pytest.mark.parametrize("how", ["function", "module", "in place"])
 def test_a_compiled_model_keeps_its_options(how):
     settings = {
@@ -106,7 +111,7 @@ def test_a_compiled_model_keeps_its_options(how):
         "dynamic": True,
         "options": {"force_fallback": ["aten.tanh"], "fallback": False},
     }
-    model = nn.Sequential(nn.Sigmoid(), nn.Tanh())
+    model = Squash()
     if how == "in place":
         model.compile(**settings)
     else:

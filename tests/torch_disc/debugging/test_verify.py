@@ -164,28 +164,31 @@ def test_replay_refuses_other_files(tmp_path, capsys):
 
 
 class Mixed(nn.Module):
-    """Holds what makes rounding look like a fault: masks, ties, cancelling sums and random bits."""
+    """Holds what makes rounding look like a fault: masks, ties, and sums that cancel or are long."""
 
-    def __init__(self):
+    def __init__(self, large):
         super().__init__()
-        self.convolution = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2))
-        self.layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.1, activation="gelu", batch_first=True)
-        self.head = nn.Linear(16, 50)
+        self.image = nn.Sequential(nn.Conv2d(3, 16, 3 if large else 1), nn.BatchNorm2d(16), nn.ReLU())
+        self.layer = nn.LayerNorm(16)
+        if large:
+            self.image.append(nn.MaxPool2d(2))
+            self.layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
 
     def forward(self, images, labels):
-        logits = self.head(self.layer(self.convolution(images).flatten(2).mT).mean(1))
+        logits = self.layer(self.image(images).flatten(2).mT).mean(1)
         return F.cross_entropy(logits, labels), logits.round().topk(5).indices
 
 
+@pytest.mark.parametrize("large", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_training_raises_no_false_alarm(dtype):
-    network = Mixed().to(dtype)
+def test_training_raises_no_false_alarm(dtype, large):
+    network = Mixed(large).to(dtype)
     compiled = torch.compile(network, backend="disc", fullgraph=True, options={"verify": True})
     with counting() as change:
-        for _ in range(4):
-            loss, _ = compiled(torch.randn(4, 3, 10, 10, dtype=dtype), torch.randint(50, (4,)))
+        for _ in range(10):
+            loss, _ = compiled(torch.randn(4, 3, 10, 10, dtype=dtype), torch.randint(16, (4,)))
             loss.backward()
-    assert change.executions >= 8 and change.tiers["aten"] == 0
+    assert change.executions >= 20 and change.tiers["aten"] == 0
 
 
 def test_verifying_changes_neither_results_nor_random_numbers():

@@ -242,12 +242,12 @@ def test_loaded_shapes_are_bounded_and_come_back_from_the_disk(shipped, monkeypa
     from torch_disc.runtime.cache import executables
 
     monkeypatch.setattr(loader, "MAX_LOADED_SHAPES", 2)
-    loaded = shipped(lambda x: x.cumsum(0).flip(0), torch.ones(9), dynamic_shapes=({0: Dim("n")},))
+    loaded = shipped(lambda x: torch.cat([x, x + 1]).flip(0), torch.ones(9), dynamic_shapes=({0: Dim("n")},))
     for expected_compiles in (4, 0):
         executables.loaded.clear()
         with counting() as change:
             for n in range(4):
-                assert loaded(torch.ones(n)).tolist() == list(range(n, 0, -1))
+                assert loaded(torch.ones(n)).tolist() == [2] * n + [1] * n
         assert change.compiles == expected_compiles and len(loaded._shapes) == 2
 
 
@@ -335,7 +335,7 @@ def test_bad_arguments(tmp_path, language):
     for call, message in [
         (lambda: torch_disc.export(nn.Tanh(), x, tmp_path / "a"), "Give a tuple"),
         (lambda: torch_disc.export(nn.Tanh(), (x,), None), "name of the file"),
-        (lambda: torch_disc.export("model", (x,), tmp_path / "a"), "a module or a function"),
+        (lambda: torch_disc.export("model", (x,), tmp_path / "a"), "a module or a function written"),
         (lambda: torch_disc.load(3), "path of a file"),
         (lambda: torch_disc.load(language.path, executables="no"), "True or False"),
         (lambda: torch_disc.load(language.path, device="meta"), "no accelerator"),
