@@ -210,6 +210,11 @@ class Builder:
         finally:
             self._memo = outer
 
+    def bind(self, symbol: sympy.Symbol, value: Value) -> None:
+        """Give a symbol a value that the module computes."""
+        self.symbols[symbol] = value
+        self._memo.clear()  # a loop's condition and its body may each bind the same symbol
+
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Reuse a value that was emitted earlier in this block."""
         if key not in self._memo:

@@ -153,14 +153,16 @@ class Node:
     def shape_symbols(self) -> set[sympy.Symbol]:
         """The symbols that decide the shape of an operand or a result."""
         own = symbols_of(size for var in self.inputs + self.outputs if var.type for size in var.type.shape)
-        return own.union(*(node.shape_symbols for graph in self.subgraphs for node in graph.nodes))
+        return own.union(*(graph.shape_symbols - graph.own_symbols for graph in self.subgraphs))
 
     @functools.cached_property
     def symbols(self) -> set[sympy.Symbol]:
         own = self.shape_symbols | symbols_of(leaves((self.args, self.kwargs), Size))
         if self.reads_layout and (layout := self.args[0].type):
             own |= symbols_of((*layout.strides, layout.offset))
-        return own.union(*(node.symbols for graph in self.subgraphs for node in graph.nodes))
+        return own.union(
+            *(node.symbols - graph.own_symbols for graph in self.subgraphs for node in graph.nodes)
+        )
 
     def __str__(self) -> str:
         arguments = [_show(arg) for arg in self.args] + [f"{k}={_show(v)}" for k, v in self.kwargs.items()]
@@ -177,6 +179,15 @@ class Graph:
     outputs: Any
     # Tensors that the traced code closed over.
     constants: Mapping[Var, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def shape_symbols(self) -> set[sympy.Symbol]:
+        return set().union(*(node.shape_symbols for node in self.nodes))
+
+    @functools.cached_property
+    def own_symbols(self) -> set[sympy.Symbol]:
+        """The symbols that its nodes define, which mean nothing outside it."""
+        return {symbol for node in self.nodes for symbol in node.defines}
 
     def __str__(self) -> str:
         lines = [f"{node}  # {node.source}" if node.source else str(node) for node in self.nodes]

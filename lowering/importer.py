@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch_disc import errors
 from torch_disc.errors import DiscError
 from torch_disc.lowering.graph import Graph, Node, Source, TensorType, Var, leaves, map_leaves
+from torch_disc.lowering.loops import with_tensor_carries
 from torch_disc.lowering.shapes import from_sympy
 
 aten = torch.ops.aten
@@ -88,6 +89,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
                 )
             )
 
+    nodes = [part for node in nodes for part in with_tensor_carries(node)]
     used = {var for node in nodes for var in node.inputs}.union(leaves(outputs, Var))
     return Graph(tuple(inputs), tuple(nodes), outputs, {v: c for v, c in constants.items() if v in used})
 

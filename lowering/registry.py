@@ -14,7 +14,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.dtypes import opmath
-from torch_disc.lowering.graph import Node, TensorType, leaves, map_leaves
+from torch_disc.lowering.graph import Graph, Node, TensorType, leaves, map_leaves
 from torch_disc.lowering.shapes import Size
 from torch_disc.specs import Capabilities
 
@@ -98,10 +98,11 @@ def rules() -> Mapping[Any, Rule]:
     return RULES
 
 
-def why_unsupported(node: Node, capabilities: Capabilities) -> str | None:
+def why_unsupported(node: Node, capabilities: Capabilities, within: Graph | None = None) -> str | None:
     """Completes a sentence that starts with the op's name. None if the node can be lowered."""
     rule = rules().get(node.op)
-    if node.defines:
+    # In a branch or a loop, a number that is read from data can stay in the module, unless it is a size.
+    if node.defines and (within is None or node.defines.keys() & within.shape_symbols):
         return "has a result whose size or Python value depends on data"
     if rule is None:
         return "has no StableHLO lowering"
@@ -114,7 +115,7 @@ def why_unsupported(node: Node, capabilities: Capabilities) -> str | None:
         return f"needs {rule.needs}, which the compiler lacks"
     for graph in node.subgraphs:
         for inner in graph.nodes:
-            if reason := why_unsupported(inner, capabilities):
+            if reason := why_unsupported(inner, capabilities, graph):
                 return f"contains {inner.name}, which {reason}"
     return rule.unless(node) if rule.unless else None
 

@@ -49,6 +49,11 @@ def elementwise(
     first = values[0]
     if first.dtype == torch.bool:
         name = _ON_BOOLEANS.get(name, name)
+    if "full_range_math" in first.builder.capabilities.missing and first.dtype.is_floating_point:
+        from torch_disc.lowering.hlo.full_range import WIDENED  # built on this module
+
+        if name in WIDENED:
+            return WIDENED[name](*values)
     return _emit(name, values, dtype or first.dtype, **attributes)
 
 
@@ -123,11 +128,9 @@ def convert(x: Value, dtype: torch.dtype) -> Value:
         return convert(real(x), dtype)
     if dtype.is_complex and not x.dtype.is_complex:
         return complex(convert(x, dtype.to_real()), 0)
-    # ATen rounds to a half type from float32, and narrows a float by wrapping a wider integer.
+    # ATen rounds to a half type from float32.
     if dtype in (torch.float16, torch.bfloat16) and x.dtype.itemsize >= 4:
         x = convert(x, torch.float32)
-    elif x.dtype.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
-        x = convert(x, torch.int32)
     return _emit("convert", [x], dtype)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.shapes import Scalar
 
 aten = torch.ops.aten
 
@@ -18,6 +19,11 @@ def assert_async(x: Value, *, assert_msg: str = "") -> None:
         RuntimeError,
         assert_msg or "Expected Tensor with single nonzero value, but got zero",
     )
+
+
+@lowers(aten._assert_scalar.default)
+def assert_scalar(condition: Scalar, message: str, *, b: Builder) -> None:
+    hlo.check(hlo.scalar(b, condition, torch.bool), RuntimeError, message)
 
 
 @lowers(aten._linalg_check_errors.default)

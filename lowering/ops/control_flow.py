@@ -12,6 +12,7 @@ from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.emit import emit_graph
 from torch_disc.lowering.graph import Graph, Node, TensorType, Var
+from torch_disc.lowering.hlo.symbols import symbol_dtype
 from torch_disc.lowering.registry import lowers
 
 higher_order = torch.ops.higher_order
@@ -38,6 +39,13 @@ def _truth(b: Builder, predicate: Operand) -> Value:
 def invoke_subgraph(body: Graph, identifier: str, *operands: Operand, b: Builder) -> list[Any]:
     """A torch.compiler.nested_compile_region is inlined."""
     return _call(b, body, operands)
+
+
+@lowers(torch.ops.aten._local_scalar_dense.default)
+def item(x: Value, *, b: Builder, node: Node) -> None:
+    """Only inside a branch or a loop: elsewhere Python reads the number."""
+    for symbol in node.defines:
+        b.bind(symbol, hlo.reshape(x, ()).to(symbol_dtype(symbol)))
 
 
 @lowers(higher_order.cond, unless=_returns_numbers)

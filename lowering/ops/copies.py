@@ -6,6 +6,7 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Operand, Value
+from torch_disc.lowering.dtypes import is_integer, lowest, opmath
 from torch_disc.lowering.graph import Node, TensorType
 from torch_disc.lowering.ops.creation import pins_memory
 from torch_disc.lowering.registry import lowers
@@ -20,6 +21,22 @@ def _changes_place(node: Node) -> str | None:
     return pins_memory(node)
 
 
+def _cast(b: Builder, x: Operand, dtype: torch.dtype) -> Value:
+    """A cast that the user asked for. Where StableHLO would saturate, this does what ATen's C++ does."""
+    if (
+        not isinstance(x, Value)
+        or not x.dtype.is_floating_point
+        or not is_integer(dtype)
+        or dtype == torch.uint64
+    ):
+        return hlo.scalar(b, x, dtype)
+    wide = torch.int32 if dtype.is_signed and dtype.itemsize <= 4 else torch.int64
+    whole = x.to(wide)
+    if "x86_casts" in b.capabilities.traits:  # NaN and whatever is too large become the lowest integer
+        whole = hlo.where(hlo.abs(x.to(opmath(x.dtype))) < -float(lowest(wide)), whole, lowest(wide))
+    return whole.to(dtype)
+
+
 @lowers(
     aten.clone.default,
     aten.detach_copy.default,
@@ -29,9 +46,9 @@ def _changes_place(node: Node) -> str | None:
     unless=_changes_place,
 )
 def clone(x: Operand, *, b: Builder, out: TensorType) -> Value:
-    return hlo.scalar(b, x, out.dtype)
+    return _cast(b, x, out.dtype)
 
 
 @lowers(aten.copy.default, unless=_changes_place)
 def copy(*, src: Operand, b: Builder, out: TensorType) -> Value:
-    return hlo.broadcast(hlo.scalar(b, src, out.dtype), out.shape)
+    return hlo.broadcast(_cast(b, src, out.dtype), out.shape)

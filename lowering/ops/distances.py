@@ -9,6 +9,7 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
+from torch_disc.lowering.graph import TensorType
 from torch_disc.lowering.ops.positions import put
 from torch_disc.lowering.registry import lowers
 
@@ -52,7 +53,11 @@ def cdist(x1: Value, x2: Value, p: float) -> Value:
 
 
 @lowers(aten._cdist_backward.default, widen=True)
-def cdist_backward(grad: Value, x1: Value, x2: Value, p: float, distances: Value) -> Value:
+def cdist_backward(
+    grad: Value, x1: Value, x2: Value, p: float, distances: Value, *, out: TensorType
+) -> Value:
+    if 0 in grad.shape:  # the batch axes are then not broadcast
+        return hlo.full(grad.builder, out.shape, 0, out.dtype)
     shares = _norm_backward(grad, _cross_differences(x1, x2), distances, p)
     return hlo.sum(shares, [shares.rank - 2])
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.graph import Node
 from torch_disc.lowering.ops.scans import scan
-from torch_disc.lowering.shapes import Dim, larger, replaced, to_sympy
+from torch_disc.lowering.shapes import Dim, larger, replaced, symbols_of, to_sympy
 
 MASKS = (torch.bool, torch.uint8)
 
@@ -22,13 +23,20 @@ def overwrite(old: Value, new: Value) -> Value:
 
 
 def from_start(x: Value, axis: int, index: Dim) -> Dim | Value:
-    """The place that a slice's start or a select's index names. Its sign may be known only at run time."""
+    """The place that a slice's start names. Its sign may be known only at run time."""
     size, sign = x.shape[axis], to_sympy(index)
     if sign.is_nonnegative:
         return index
     if sign.is_negative:
         return larger(size + index, 0)
     return hlo.maximum(wrapped(hlo.scalar(x.builder, index, torch.int64), size), 0)
+
+
+def selected(x: Value, axis: int, index: Dim) -> Dim | Value:
+    """The place that `select` names. Dynamo's guards have checked it, unless it was read from data."""
+    if any(symbol_is_type(symbol, SymT.UNBACKED_INT) for symbol in symbols_of([index])):
+        return checked(hlo.scalar(x.builder, index, torch.int64), x.shape[axis], IndexError, wrap=True)
+    return from_start(x, axis, index)
 
 
 def wrapped(index: Value, size: Dim) -> Value:

@@ -60,6 +60,12 @@ def _rolled(x: Value, shift: Dim, axis: int) -> Value:
     return hlo.take(x, wrapped(hlo.remainder(hlo.iota(x.builder, (size,), 0) - shift, size), size), axis)
 
 
+@lowers(aten.channel_shuffle.default)
+def channel_shuffle(x: Value, groups: Dim) -> Value:
+    grouped = hlo.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    return hlo.reshape(hlo.moveaxis(grouped, 1, 2), x.shape)
+
+
 def _diagonal_numbers(x: Value) -> Value:
     """Each element's column less its row."""
     return hlo.iota(x.builder, x.shape[-2:], 1) - hlo.iota(x.builder, x.shape[-2:], 0)

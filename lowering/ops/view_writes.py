@@ -6,7 +6,7 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Value
-from torch_disc.lowering.ops.positions import diagonal_places, from_start, on_axis
+from torch_disc.lowering.ops.positions import diagonal_places, from_start, on_axis, selected
 from torch_disc.lowering.registry import lowers
 from torch_disc.lowering.shapes import Dim, wrap_axis
 
@@ -27,7 +27,7 @@ def slice_scatter(x: Value, src: Value, dim: int, start: Dim | None, *, step: Di
 @lowers(aten.select_scatter.default)
 def select_scatter(x: Value, src: Value, dim: int, index: Dim) -> Value:
     axis = wrap_axis(dim, x.rank)
-    return hlo.update_slice(x, hlo.unsqueeze(src.to(x.dtype), axis), axis, from_start(x, axis, index))
+    return hlo.update_slice(x, hlo.unsqueeze(src.to(x.dtype), axis), axis, selected(x, axis, index))
 
 
 @lowers(aten.diagonal_scatter.default)

@@ -13,7 +13,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.graph import TensorType
-from torch_disc.lowering.ops.positions import at_least_1d, diagonal_places, from_start
+from torch_disc.lowering.ops.positions import at_least_1d, diagonal_places, from_start, selected
 from torch_disc.lowering.registry import lowers
 from torch_disc.lowering.shapes import Dim, wrap_axis
 
@@ -79,7 +79,7 @@ def slice_(x: Value, dim: int, start: Dim | None, *, step: Dim, out: TensorType)
 @lowers(aten.select.int)
 def select(x: Value, dim: int, index: Dim) -> Value:
     axis = wrap_axis(dim, x.rank)
-    return hlo.squeeze(hlo.slice(x, axis, from_start(x, axis, index), 1), [axis])
+    return hlo.squeeze(hlo.slice(x, axis, selected(x, axis, index), 1), [axis])
 
 
 @lowers(

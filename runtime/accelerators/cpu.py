@@ -33,6 +33,7 @@ XLA_TRAITS = frozenset(
         "convolution_by_products",
         "slow_long_attention",
         "slow_sort",
+        *(["x86_casts"] if platform.machine() in ("x86_64", "AMD64") else []),
     }
 )
 
@@ -47,7 +48,10 @@ IREE_CAPABILITIES = Capabilities(
     # IREE's code is linked against a float32 math library only.
     STANDARD_DTYPES - {torch.float64, torch.complex64, torch.complex128},
     unbounded_shapes=True,
-    missing=frozenset({"fft", "cholesky", "triangular_solve", "barrier", "dynamic_gather"}),
+    missing=frozenset(
+        {"fft", "cholesky", "triangular_solve"}  # their ops fall back
+        | {"barrier", "dynamic_gather", "index_bounds", "full_range_math"}  # lowering.hlo works around these
+    ),
     traits=frozenset({"matrix_dots"}),
 )
 

@@ -1,6 +1,7 @@
 """Strides, offsets and lazy bits, on the way in and on the way out."""
 
 import torch
+import torch.nn.functional as F
 
 from support import assert_lowered, assert_same, compile_whole
 
@@ -32,13 +33,24 @@ def test_requested_and_inherited_layouts():
     def function(x):
         return (
             x.contiguous(), x.clone(), x.half(), torch.zeros_like(x), torch.cat([x, x], 1), x[:, ::2] + 1,
-            x.sum(0), x.flip(0), x.tril(), torch.nn.functional.pad(x, (1, 1)),
+            x.sum(0), x.flip(0), x.tril(), F.pad(x, (1, 1)),
             x.permute(3, 2, 1, 0).contiguous(memory_format=torch.channels_last),
             torch.empty_strided((2, 3), (1, 2)).fill_(1), x.mean(0, keepdim=True).expand_as(x),
         )  # fmt: skip
 
     image = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     assert_lowered(function, image, check_stride=True)
+
+
+def test_layouts_that_fake_tensors_get_wrong():
+    def function(x, places):
+        results = x.roll(1, 2), x.roll(1), F.channel_shuffle(x, 2), F.max_unpool2d(x, places, 2)
+        return *results, *(result.flatten() for result in results)
+
+    image = torch.randn(2, 6, 4, 4).contiguous(memory_format=torch.channels_last)
+    assert_lowered(
+        function, image, F.max_pool2d(torch.randn(2, 6, 8, 8), 2, return_indices=True)[1], check_stride=True
+    )
 
 
 def test_lazy_conjugate_and_negative_bits():

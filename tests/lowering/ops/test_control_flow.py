@@ -71,6 +71,29 @@ def test_gradients(name):
     assert_same(with_gradients(compile_whole(function), x, w), with_gradients(reference, x, w))
 
 
+def test_a_python_counter_that_indexes():
+    def function(x, end):
+        def step(i, total, rows):
+            rows = rows.clone()
+            rows.select(0, i).copy_(total)
+            return i + 1, total + x.select(0, i) * i, rows
+
+        return while_loop(lambda i, *_: end > i, step, (0, torch.zeros(4), torch.zeros(3, 4)))
+
+    compiled, x = compile_whole(function), torch.randn(3, 4)
+    for end in torch.arange(4):
+        assert_same(compiled(x, end), function(x, end))
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor(4))
+
+
+def test_a_number_read_inside_a_branch():
+    def function(x, i):
+        return torch.cond(x.sum() > 0, lambda: x.roll(i.item()) * i.item(), lambda: -x)
+
+    assert_same(compile_whole(function)(torch.arange(4.0), torch.tensor(2)), torch.tensor([4.0, 6, 0, 2]))
+
+
 def test_a_size_as_the_predicate():
     assert_padded(lambda x: torch.cond(x.shape[0] > 6, lambda: x + 1, lambda: x - 1), torch.randn(7))
 

@@ -64,6 +64,13 @@ def test_casts_wrap_and_round_as_eager_does():
     assert_lowered(function, torch.tensor([-1.0, -3.7, 300.0, 0.0, 40000.0]), wide, whole, **EXACT)
 
 
+def test_floats_that_no_integer_can_hold():
+    def function(x):
+        return [y.to(dtype) for y in (x, x.double(), x.bfloat16()) for dtype in DTYPES[1:6]]
+
+    assert_lowered(function, torch.tensor([math.nan, math.inf, -math.inf, 2.0**31, -(2.0**31), 3e9, 1e30]))
+
+
 def test_copy_broadcasts_and_casts():
     def function(x, row):
         return x.clone().copy_(row), x.t().contiguous(), x.clone(memory_format=torch.preserve_format)

@@ -34,7 +34,11 @@ def test_ignored_targets_hide_nan_and_may_be_all_there_is():
 def test_distances():
     def function(x, y):
         powers = (0, 0.5, 1, 2, 3, math.inf)
-        return [*(torch.cdist(x, y, p) for p in powers), *(F.pdist(y, p) for p in powers)]
+        return [
+            *(torch.cdist(x, y, p) for p in powers),
+            *(F.pdist(y, p) for p in powers),
+            torch.cdist(y, x[:0], 1),
+        ]
 
     x, y = torch.randn(2, 3, 5), torch.randn(4, 5)
     y[0] = y[1] = x[0, 0]  # distances of zero, where the gradient is defined by convention

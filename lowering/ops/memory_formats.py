@@ -1,0 +1,31 @@
+"""Ops whose CPU kernels keep channels_last, while their fake kernels say that the result is contiguous."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+
+from torch_disc.lowering.decompositions import decomposes
+
+aten = torch.ops.aten
+
+
+def _keep_format(op: torch._ops.OpOverload) -> None:
+    @decomposes(op)
+    def rewrite(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        memory_format = suggest_memory_format(x)
+        rolls_flattened = op is aten.roll.default and not any(args[1:])
+        if (
+            x.device.type != "cpu"
+            or memory_format == torch.contiguous_format
+            or x.is_contiguous()
+            or rolls_flattened
+        ):
+            return NotImplemented
+        return op(x.contiguous(), *args, **kwargs).contiguous(memory_format=memory_format)
+
+
+for _op in (aten.channel_shuffle.default, aten.max_unpool2d.default, aten.roll.default):
+    _keep_format(_op)
