@@ -56,14 +56,25 @@ def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -
         return
     start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     mapping = next((m for m in mappings() if m.start <= start and end <= m.stop), None)
-    if mapping is None or not hasattr(storage, "_swap_data_ptr_"):
+    can_swap = hasattr(storage, "_swap_data_ptr_")
+    if mapping is None or not (can_swap or _has_one_user(storage)):
         log.info("A misaligned %s tensor cannot be moved, so every call copies it", list(tensor.shape))
         return
     other = torch.UntypedStorage(storage.nbytes())
     other.copy_(storage)
-    storage._swap_data_ptr_(other)
-    notes["disc_old_bytes"] = other  # a NumPy view or another thread may still read them
+    if can_swap:
+        storage._swap_data_ptr_(other)
+        old = other
+    else:  # torch 2.11
+        moved = torch.empty(0, dtype=tensor.dtype).set_(other, 0, tensor.shape, tensor.stride())
+        tensor.data, old, notes = moved, storage, vars(other)
+    notes["disc_old_bytes"] = old  # a NumPy view or another thread may still read them
     _release_pages(start, end)
+
+
+def _has_one_user(storage: torch.UntypedStorage) -> bool:
+    """Then giving that tensor another storage leaves no view behind. The second user is `storage` itself."""
+    return torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def _private_file_mappings() -> list[range]:

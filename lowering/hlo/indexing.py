@@ -9,11 +9,14 @@ from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.hlo.creation import broadcast, broadcast_in_dim, full, iota, shape_tensor
-from torch_disc.lowering.hlo.layout import transpose
+from torch_disc.lowering.hlo.elementwise import maximum, minimum, where
+from torch_disc.lowering.hlo.layout import transpose, untranspose
 from torch_disc.lowering.hlo.padding import fill_padding
-from torch_disc.lowering.shapes import Shape, broadcast_shapes, without
+from torch_disc.lowering.shapes import Shape, broadcast_shapes, numel, without
 
 __all__ = ["gather", "scatter"]
+
+Combine = Callable[[Value, Value], Value]
 
 
 def _coordinates(indices: Sequence[Value]) -> Value:
@@ -32,6 +35,10 @@ def _coordinates(indices: Sequence[Value]) -> Value:
 
 def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:
     """Index `axes[i]` by `indices[i]`, clamped. The result has the indices' axes, then x's others."""
+    if "index_bounds" in x.builder.capabilities.missing:
+        indices = [
+            minimum(maximum(i.to(torch.int64), 0), x.shape[a] - 1) for i, a in zip(indices, axes, strict=True)
+        ]
     b, coordinates = x.builder, _coordinates(indices)
     batch = coordinates.shape[:-1]
     shape = batch + without(x.shape, axes)
@@ -74,7 +81,7 @@ def scatter(
     indices: Sequence[Value],
     axes: Sequence[int],
     updates: Value,
-    combine: Callable[[Value, Value], Value] = lambda old, new: new,
+    combine: Combine = lambda old, new: new,
 ) -> Value:
     """Write where `gather` reads; `updates` broadcasts to its result. A bad position is dropped."""
     b, coordinates = x.builder, _coordinates(indices)
@@ -82,6 +89,33 @@ def scatter(
     updates = broadcast(updates, batch + without(x.shape, axes))
     if 0 in x.shape or 0 in updates.shape:
         return x
+    if "index_bounds" in b.capabilities.missing:
+        return _scatter_in_bounds(x, indices, axes, updates, combine)
+    return _scatter(x, fill_padding(coordinates, range(len(batch)), -1), axes, updates, combine)
+
+
+def _scatter_in_bounds(
+    x: Value, indices: Sequence[Value], axes: Sequence[int], updates: Value, combine: Combine
+) -> Value:
+    """Write whole rows of a matrix, with one spare row at its end that takes every bad position."""
+    from torch_disc.lowering.hlo import movement  # built on `gather`
+
+    b, others = x.builder, [axis for axis in range(x.rank) if axis not in axes]
+    batch = updates.shape[: updates.rank - len(others)]
+    source = transpose(x, [*axes, *others])
+    rows, width = numel(source.shape[: len(axes)]), numel(source.shape[len(axes) :])
+    row, inside = full(b, batch, 0, torch.int64), full(b, batch, True, torch.bool)
+    for index, size in zip(indices, source.shape, strict=False):
+        index = index.to(torch.int64)
+        row, inside = row * size + index, inside & (index >= 0) & (index < size)
+    row = fill_padding(movement.reshape(where(inside, row, rows), [numel(batch), 1]), [0], rows)
+    matrix = movement.pad(movement.reshape(source, [rows, width]), 0, [0, 0], [1, 0])
+    written = _scatter(matrix, row, [0], movement.reshape(updates, [numel(batch), width]), combine)
+    return untranspose(movement.reshape(movement.slice(written, 0, 0, rows), source.shape), [*axes, *others])
+
+
+def _scatter(x: Value, coordinates: Value, axes: Sequence[int], updates: Value, combine: Combine) -> Value:
+    b, batch = x.builder, coordinates.shape[:-1]
     numbers = stablehlo.ScatterDimensionNumbers.get(
         update_window_dims=list(range(len(batch), updates.rank)),
         inserted_window_dims=sorted(axes),
@@ -90,6 +124,6 @@ def scatter(
         scattered_dims_to_operand_dims=list(axes),
         index_vector_dim=len(batch),
     )
-    operands = [x, fill_padding(coordinates, range(len(batch)), -1), updates]
+    operands = [x, coordinates, updates]
     body = b.body(combine, [(x.dtype, ())] * 2)
     return b.emit("scatter", operands, x.dtype, x.shape, bodies=[body], scatter_dimension_numbers=numbers)

@@ -59,7 +59,8 @@ class Cuda(Accelerator):
             client = pjrt.jax_plugin_client("cuda", client_options(device.index))
         except pjrt.Error as error:
             raise CompileError(
-                f"JAX's CUDA plugin ({plugin}) did not start: {error}\nTo reinstall it, run: {install_command()}"
+                f"JAX's CUDA plugin ({plugin}) did not start: {error}\n"
+                f"To reinstall it, run: {install_command()}"
             ) from error
         return DlpackLink(pjrt.Device(client), {}, ALIGNMENT, CudaStreams(device))
 

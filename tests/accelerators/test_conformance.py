@@ -76,6 +76,14 @@ def test_elementwise_with_special_values(target):
     check(target, function, torch.cat([torch.randn(16), specials]))
 
 
+def test_functions_hold_over_their_whole_range(target):
+    def function(x, y):
+        return torch.pow(x, y), torch.atan2(x, y), x.clamp(-1e7, 1e7).sin(), x.clamp(-1e7, 1e7).cos()
+
+    values = torch.tensor([0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, 1e5, torch.inf, -torch.inf, torch.nan])
+    check(target, function, values[:, None], values[None], rtol=1e-5, atol=1e-6)
+
+
 def test_reductions_and_scans(target):
     def function(x):
         return x.sum(0), x.var(1), x.max(1), x.softmax(-1), x.cumsum(1), (x > 0).any(0), x.logsumexp(0)
@@ -143,10 +151,14 @@ def test_a_changed_weight_is_seen(target):
     assert compiled(x, weight).cpu().eq(8).all()
 
 
-def test_a_bad_index_raises(target):
-    compiled = target.compile(F.embedding)
-    with pytest.raises(IndexError):
-        compiled(*moved((torch.tensor([5]), torch.randn(5, 3)), target.device))
+@pytest.mark.parametrize(
+    "function", [F.embedding, lambda i, x: x.index_put((i,), x[0])], ids=["read", "write"]
+)
+def test_a_bad_index_raises_and_touches_no_other_memory(target, function):
+    compiled = target.compile(function)
+    for index in (5, 2**30, -(2**40)):
+        with pytest.raises(IndexError):
+            compiled(*moved((torch.tensor([index]), torch.randn(5, 3)), target.device))
 
 
 def test_gradients(target):
