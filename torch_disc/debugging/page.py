@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import html
+import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 from torch_disc.debugging import text
@@ -33,7 +35,8 @@ details { border-left: 3px solid var(--hue, var(--line)); margin: 1em 0; padding
 summary { cursor: pointer; font-weight: 600; }
 .panes { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(min(300px, 100%), 1fr)); }
 pre { background: var(--faint); border: 1px solid var(--line); border-radius: 4px; font-size: 12px;
-  margin: 0; max-height: 32em; overflow: auto; padding: .6em; }
+  margin: 0; max-height: 32em; overflow: auto; padding: .6em; white-space: pre-wrap;
+  overflow-wrap: anywhere; text-indent: 6ch hanging each-line; }
 """
 
 
@@ -65,28 +68,31 @@ def render(report: Report) -> str:
 
 def _graph(graph: GraphReport, anchor: str) -> _Markup:
     steps = {f"{anchor}s{i}": step for i, step in enumerate(graph.steps)}
+    runs = itertools.groupby(steps, key=steps.__getitem__)
     ops = dict.fromkeys(step for step in graph.steps if isinstance(step, OpReport))
     rows = [(op.kind, op.op, op.reason, op.where) for op in ops]
     return _tag(
         "section",
         _tag("h2", graph.name),
-        _tag("ol", *(_tag("li", _box(step, target)) for target, step in steps.items())),
+        _tag("ol", *(_tag("li", _box(step, list(targets))) for step, targets in runs)),
         _table(("In PyTorch", "Op", "Why", "Where"), rows) if rows else "",
         *(_region(step, target) for target, step in steps.items() if isinstance(step, RegionReport)),
         _tag("details", _tag("summary", "The whole graph"), _tag("pre", graph.fx)),
     )
 
 
-def _box(step: RegionReport | OpReport, target: str) -> _Markup:
+def _box(step: RegionReport | OpReport, targets: Sequence[str]) -> _Markup:
+    """Equal steps in a row share a box."""
     if isinstance(step, OpReport):
         hint = f"{step.op} {step.reason} ({step.where})"
-        return _tag("span", step.op, _tag("small", step.kind), class_=step.kind, title=hint)
-    return _tag("a", step.name, _tag("small", text.heading(step)), class_=_color(step), href=f"#{target}")
+        label = step.op if len(targets) == 1 else f"{step.op} x{len(targets)}"
+        return _tag("span", label, _tag("small", step.kind), class_=step.kind, title=hint)
+    return _tag("a", step.name, _tag("small", text.heading(step)), class_=_color(step), href=f"#{targets[0]}")
 
 
 def _region(region: RegionReport, anchor: str) -> _Markup:
     stages: list[dict[str, str | None]] = [
-        {"FX": region.fx, "StableHLO": executable.stablehlo, "Optimized HLO": executable.optimized}
+        {"FX": region.fx, "StableHLO": executable.stablehlo, "Optimized HLO": _brief(executable.optimized)}
         for executable in region.executables
     ]
     return _tag(
@@ -100,6 +106,11 @@ def _region(region: RegionReport, anchor: str) -> _Markup:
         class_=_color(region),
         open="",
     )
+
+
+def _brief(hlo: str | None) -> str | None:
+    """Without the tables of source lines, which would fill the first screen."""
+    return hlo and re.sub(r"(?m)^(FileNames|FunctionNames|FileLocations|StackFrames)\n(\d.*\n)*\n*", "", hlo)
 
 
 def _panes(stages: dict[str, str | None]) -> _Markup:

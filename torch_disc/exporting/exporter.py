@@ -67,7 +67,7 @@ def export(
     manifest = model.manifest(lowered, positional, model.add_block(stablehlo))
 
     # From the stored module, as any other machine will: what cannot be specialized fails here.
-    compiler = accelerator.compiler(accelerator.compile_backend, device)
+    compiler = accelerator.compiler(programs.compiler_name(accelerator), device)
     with events.building(os.path.basename(path)) as build:
         build.lowered(programs.specialize(manifest, stablehlo, manifest.example, device))
         artifact = cache.artifact_for(build.program, compiler)
@@ -92,6 +92,7 @@ class _Model:
         self.nodes, asserted = self._without_bookkeeping()
         self.device = next((var.type.device for var in leaves(self.graph.outputs, Var) if var.type), CPU)
         self.accelerator = _accelerator(self.device)
+        self.capabilities = self.accelerator.capabilities(programs.compiler_name(self.accelerator))
         self._refuse_unsupported()
         self.arguments = self._add_arguments(examples)
         self.dimensions = Dimensions(program, self.leaves, dynamic_shapes)
@@ -109,10 +110,9 @@ class _Model:
         return nodes, [node.args[0] for node in asserts]
 
     def _refuse_unsupported(self) -> None:
-        capabilities = self.accelerator.capabilities()
         refused: dict[str, str] = {}
         for node in self.nodes:
-            if reason := why_unsupported(node, capabilities):
+            if reason := why_unsupported(node, self.capabilities):
                 refused.setdefault(node.name, f"{node.name} {reason} ({node.where}).")
         if refused:
             advice = (
@@ -197,9 +197,7 @@ class _Model:
         inputs = (*self.inputs, *map(Size, self.dimensions.symbols))
         graph = Graph(inputs, tuple(self.nodes), tuple(var for var, _ in self.outputs), self.graph.constants)
         try:
-            return lower(
-                row_major(graph), Sizes(unbounded=True), self.accelerator.capabilities(), self.device
-            )
+            return lower(row_major(graph), Sizes(unbounded=True), self.capabilities, self.device)
         except NeedsStaticSizes as need:
             culprit = next(iter(getattr(need, "__notes__", ())), "The model")
             names = {s.name: s.describe(self.paths[s.leaf]) for s in self.dimensions.symbols.values()}

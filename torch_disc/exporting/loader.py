@@ -109,7 +109,7 @@ class LoadedModel:
         return self._assemble(outputs, specialized.symbols)
 
     def _specialized(self, leaves: Sequence[signature.Leaf]) -> _Specialized:
-        key = (Accelerator.revision, *map(signature.type_of, leaves))
+        key = tuple(map(signature.type_of, leaves))
         with self._shapes_lock:
             if key in self._shapes:
                 self._shapes.move_to_end(key)
@@ -122,7 +122,7 @@ class LoadedModel:
         return specialized
 
     def _specialize(self, symbols: Mapping[str, int]) -> _Specialized:
-        compiler = self._accelerator.compiler(self._accelerator.compile_backend, self._device)
+        compiler = self._accelerator.compiler(programs.compiler_name(self._accelerator), self._device)
         program = programs.outline(self._manifest, self._module, symbols, self._device)
         executable = self._stored(program, symbols, compiler) or cache.load_if_cached(program, compiler)
         if executable is None:

@@ -11,10 +11,16 @@ import torch
 from torch_disc.errors import CompileError
 from torch_disc.exporting.manifest import Array, Manifest
 from torch_disc.runtime import pjrt
+from torch_disc.runtime.accelerators import Accelerator
 from torch_disc.specs import Check, Program, TensorSpec
 
 # Every supported jaxlib reads this version of StableHLO, whichever of them wrote it.
 OPSET = "1.13.0"
+
+
+def compiler_name(accelerator: Accelerator) -> str:
+    """Always the accelerator's first. Another may lack what the module needs, and nothing can fall back."""
+    return next(iter(accelerator.compilers))
 
 
 def outline(manifest: Manifest, module: bytes, symbols: Mapping[str, int], device: torch.device) -> Program:
