@@ -108,6 +108,7 @@ class Builder:
         self.symbols: dict[sympy.Symbol, Value] = {}
         self.checks: list[Check] = []
         self.failure: Value | None = None  # the number of the first check that failed, or 0
+        self.opaque_true: Value | None = None  # set inside loops, where it stands in for barriers
         self.where = ""  # the op and the user's line that are being lowered
         self._memo: dict[Hashable, Any] = {}
         self._types: dict[Hashable, ir.Type] = {}

@@ -9,6 +9,7 @@ import torch
 from torch_disc.lowering.builder import Builder, Type, Value
 from torch_disc.lowering.hlo.creation import assume_shape, scalar
 from torch_disc.lowering.hlo.elementwise import and_, eq, where
+from torch_disc.lowering.hlo.layout import barrier
 from torch_disc.lowering.hlo.reduction import reduce
 from torch_disc.lowering.shapes import Dim
 from torch_disc.specs import Check
@@ -76,7 +77,10 @@ def while_loop(
             [*carried, _FAILURE],
         ),
     ]
+    outer = b.opaque_true
+    b.opaque_true = barrier(b.constant(True, torch.bool)) if outer is None else outer
     *results, _, b.failure = b.emit_many("while", start, [*carried, _FAILURE], bodies)
+    b.opaque_true = outer
     return results
 
 

@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.creation import broadcast
 from torch_disc.lowering.shapes import inverse, is_static
 
 __all__ = ["barrier", "materialize", "memory_order", "transpose", "untranspose"]
@@ -47,14 +48,22 @@ def barrier(x: Value) -> Value:
         return x
     if order := memory_order(x):
         return untranspose(barrier(transpose(x, order)), order)
-    return x.builder.emit("optimization_barrier", [x], x.dtype, x.shape)
+    b = x.builder
+    if b.opaque_true is not None:  # XLA:CPU makes a small loop one kernel, and rejects a barrier in it
+        zeros = broadcast(b.constant(0, x.dtype), x.shape)
+        return b.emit("select", [b.opaque_true, x, zeros], x.dtype, x.shape)
+    return b.emit("optimization_barrier", [x], x.dtype, x.shape)
 
 
 def materialize(x: Value) -> Value:
     """Store `x` row-major. A mere barrier lets XLA keep another layout, and read it with strides."""
     b = x.builder
     stored = b.stored_shape(x.shape)
-    if "row_major_kernels" not in b.capabilities.traits or not is_static(*stored):
+    if (
+        "row_major_kernels" not in b.capabilities.traits
+        or not is_static(*stored)
+        or b.opaque_true is not None
+    ):
         return x
     computed = b.emit("optimization_barrier", [x], x.dtype, stored)
     flat = barrier(b.emit("reshape", [computed], x.dtype, (computed.numel,)))  # has only one layout

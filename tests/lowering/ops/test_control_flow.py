@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 
@@ -92,6 +93,19 @@ def test_a_number_read_inside_a_branch():
         return torch.cond(x.sum() > 0, lambda: x.roll(i.item()) * i.item(), lambda: -x)
 
     assert_same(compile_whole(function)(torch.arange(4.0), torch.tensor(2)), torch.tensor([4.0, 6, 0, 2]))
+
+
+def test_a_loop_body_keeps_the_guards_against_float_algebra():
+    def rows(row, w):
+        return (
+            (row * 41 / 41).floor(),
+            F.layer_norm(row, (3,)) @ w,
+            F.conv1d(row[None, None], w[None, :1, :2]),
+        )
+
+    x, w = torch.arange(1.0, 13).view(4, 3), torch.randn(3, 3)
+    got = compile_whole(lambda x, w: map_rows(rows, x, w))(x, w)
+    assert_same(got, [torch.stack(column) for column in zip(*(rows(row, w) for row in x), strict=True)])
 
 
 def test_a_size_as_the_predicate():
