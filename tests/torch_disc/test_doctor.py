@@ -4,6 +4,7 @@ import pytest
 
 from torch_disc.cli import doctor, main
 from torch_disc.errors import CompileError
+from torch_disc.runtime.cache import executables
 from torch_disc.runtime.compilers.xla import XlaCompiler
 
 
@@ -37,6 +38,7 @@ def test_a_compiler_that_fails_is_found_behind_a_warm_cache(capsys, monkeypatch)
         raise CompileError("no code today")
 
     assert run(capsys)[0] == 0
+    executables.loaded.clear()  # as in a new process
     monkeypatch.setattr(XlaCompiler, "compile", refuse)
     status, text = run(capsys)
     assert status == 1 and re.search("PROBLEM: A tiny compile with xla on cpu failed.*no code today", text)

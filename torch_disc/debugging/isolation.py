@@ -53,11 +53,11 @@ def _original(model: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     accessor = getattr(model, "get_compiler_config", None)
     if not isinstance(accessor, types.FunctionType):
         return model, {}
-    wrapper = getattr(inspect.getclosurevars(accessor).nonlocals.get("self"), "callback", None)
+    wrapper: Any = getattr(inspect.getclosurevars(accessor).nonlocals.get("self"), "callback", None)
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
     ours = getattr(wrapper, "compiler_fn", None) is disc
-    settings = {**(wrapper.kwargs if ours else {}), "dynamic": getattr(wrapper, "dynamic", None)}  # type: ignore[union-attr]
+    settings = {**(wrapper.kwargs if ours else {}), "dynamic": getattr(wrapper, "dynamic", None)}
     return getattr(model, "_orig_mod", model), settings
 
 

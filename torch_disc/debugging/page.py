@@ -95,13 +95,14 @@ def _region(region: RegionReport, anchor: str) -> _Markup:
         {"FX": region.fx, "StableHLO": executable.stablehlo, "Optimized HLO": _brief(executable.optimized)}
         for executable in region.executables
     ]
+    stages = stages or [{"FX": region.fx}]
     return _tag(
         "details",
         _tag("summary", f"{region.name}: {text.heading(region)}"),
         _tag(
             "table", *(_tag("tr", _tag("th", label), _tag("td", fact)) for label, fact in text.facts(region))
         ),
-        *map(_panes, stages or [{"FX": region.fx}]),
+        *map(_panes, stages),
         id=anchor,
         class_=_color(region),
         open="",

@@ -48,7 +48,7 @@ def save(
         "inputs": [{"dtype": x.dtype, "shape": list(x.shape)} for x in inputs],
         "expected": [{"dtype": x.dtype, "shape": list(x.shape)} for x in expected],
     }
-    blocks = [archive.to_block(x) for x in (program.stablehlo.encode(), *inputs, *expected)]
+    blocks = [archive.to_block(program.stablehlo.encode()), *map(archive.to_block, [*inputs, *expected])]
     descriptor, path = tempfile.mkstemp(prefix="torch-disc-", suffix=".repro", dir=folder)
     os.close(descriptor)
     archive.write(path, KIND, content, blocks)

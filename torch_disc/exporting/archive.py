@@ -50,11 +50,11 @@ def to_tensor(block: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> 
         raise FormatError(
             f"a block of {block.numel()} bytes is said to hold a {dtype} of shape {list(shape)}"
         )
-    return torch.empty(0, dtype=dtype, device="cpu").set_(block.untyped_storage(), 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(block.untyped_storage()).resize_(tuple(shape))
 
 
 def write(path: StrPath, kind: str, content: Mapping[str, Any], blocks: Sequence[torch.Tensor]) -> None:
-    table = [{"size": block.numel(), "sha256": hashlib.sha256(block.numpy()).hexdigest()} for block in blocks]
+    table = [{"size": block.numel(), "sha256": _checksum(block)} for block in blocks]
     header = json.dumps({"kind": kind, "content": content, "blocks": table}, default=_dtype_name).encode()
     if len(header) > MAX_HEADER_BYTES:
         raise DiscError(f"The description of this {kind} takes {len(header)} bytes, which no file can hold.")
@@ -135,10 +135,14 @@ def _read_blocks(file: BinaryIO, table: Sequence[Mapping[str, Any]]) -> list[tor
         with torch.inference_mode(False):
             block = torch.empty(entry["size"], dtype=torch.uint8, device="cpu")
         file.readinto(block.numpy())  # type: ignore[attr-defined]
-        if any(gap) or hashlib.sha256(block.numpy()).hexdigest() != entry["sha256"]:
+        if any(gap) or _checksum(block) != entry["sha256"]:
             raise FormatError(f"it is damaged: the checksum of block {number} does not match")
         blocks.append(block)
     return blocks
+
+
+def _checksum(block: torch.Tensor) -> str:
+    return hashlib.sha256(block.numpy().data).hexdigest()
 
 
 def _remaining(file: BinaryIO) -> int:

@@ -206,8 +206,8 @@ class _Model:
             ) from None
 
     def manifest(self, lowered: Program, positional: Sequence[str], block: int) -> Manifest:
-        def array(var: Var) -> tuple[torch.dtype, tuple[str, ...]]:
-            return var.tensor.dtype, tuple(map(self.dimensions.formula, var.tensor.shape))
+        def shape(var: Var) -> tuple[str, ...]:
+            return tuple(map(self.dimensions.formula, var.tensor.shape))
 
         symbols = tuple(self.dimensions.symbols.values())
         names = [symbol.name for symbol in symbols]
@@ -217,10 +217,12 @@ class _Model:
             device=self.device.type,
             module=block,
             inputs=(
-                *(Input(*array(var), *origin) for var, origin in self.inputs.items()),
+                *(Input(var.tensor.dtype, shape(var), *origin) for var, origin in self.inputs.items()),
                 *(Input(torch.int64, (), "symbol", name, names.index(name)) for name in lowered.scalars),
             ),
-            outputs=tuple(Output(*array(var), positions.get(target)) for var, target in self.outputs),
+            outputs=tuple(
+                Output(var.tensor.dtype, shape(var), positions.get(target)) for var, target in self.outputs
+            ),
             # The folders of the author's machine are no part of a model.
             failures=tuple(
                 Failure(check.exception, check.message, re.sub(r" at .*[/\\]", " at ", check.where))
@@ -266,7 +268,7 @@ def _named_forward(function: types.FunctionType) -> types.FunctionType:
 
 
 def _positional_names(module: torch.nn.Module, given: int) -> list[str]:
-    names = []
+    names: list[str] = []
     for parameter in inspect.signature(module.forward).parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
             names += [f"{parameter.name}[{i}]" for i in range(given - len(names))]

@@ -178,12 +178,17 @@ def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
     )
     if kind == "namedtuple":
         if not (isinstance(cls, type) and issubclass(cls, tuple) and _fields(cls) == keys):
-            cls = collections.namedtuple(name.rpartition(".")[2], keys, rename=True)
+            return _stand_in(name.rpartition(".")[2], tuple(keys))._make
         return getattr(cls, "_make", cls)
     absent = dict.fromkeys(tree["absent"])
     if isinstance(cls, type) and cls in pytree.SUPPORTED_NODES and set(_fields(cls)) == {*keys, *absent}:
         return lambda items: cls(**dict(zip(keys, items, strict=True)), **absent)
     return lambda items: Record(zip(keys, items, strict=True), list(absent))
+
+
+@functools.cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name if name.isidentifier() else "Result", fields, rename=True)
 
 
 def _fields(cls: type) -> list[str]:
