@@ -45,7 +45,7 @@ def _with_weight_on_the_left(x: Value, y: Value) -> Value | None:
         return None
     weight = hlo.transpose(y, (1, 0))
     if rows == 1 and x.dtype == torch.float32:
-        return _times_vector(weight, x)
+        return _times_vector(weight, x) if "serial_matvec" in x.builder.capabilities.traits else None
     return hlo.transpose(left_product(weight, hlo.transpose(x, (1, 0))), (1, 0))
 
 

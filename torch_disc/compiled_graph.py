@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch_disc import events
 from torch_disc.codegen import python_function
 from torch_disc.debugging.verify import VerifiedRegion
+from torch_disc.frozen import FrozenWeights
 from torch_disc.lowering.graph import Graph, Node, Var
 from torch_disc.lowering.in_place import write_in_place
 from torch_disc.lowering.offsets import with_run_time_offsets
+from torch_disc.lowering.rewrites.updates import update_in_pieces
 from torch_disc.options import Options
 from torch_disc.partition import partition
 from torch_disc.placement import Decision, Site, account, place
@@ -42,13 +44,22 @@ class CompiledGraph:
         self.role = role  # inference, forward or backward
         self.name = f"{role}_{next(_numbers)}"
         self._plan: Plan | None = None
+        self._frozen: FrozenWeights | None = None
         self._accelerators: set[Accelerator] = set()
         self._settings: list[Any] = []
         self._lock = threading.Lock()
         events.captured(self)
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if self.options.freeze and self.role == "inference":
+            inputs += self._frozen_weights(inputs)
         return self.plan().run(inputs)
+
+    def _frozen_weights(self, inputs: list[Any]) -> Sequence[Any]:
+        with self._lock:
+            if self._frozen is None:  # only a real call shows which inputs are parameters
+                self._frozen, self._plan = FrozenWeights(self.graph, inputs), None
+        return self._frozen(inputs)
 
     @property
     def is_planned(self) -> bool:
@@ -70,8 +81,9 @@ class CompiledGraph:
 
     def _make_plan(self) -> Plan:
         backward = self.role == "backward"
-        graph = self.graph if backward else with_transfers(self.graph)
-        graph = write_in_place(with_run_time_offsets(graph))
+        graph = self._frozen.graph if self._frozen else self.graph
+        graph = graph if backward else with_transfers(graph)
+        graph = update_in_pieces(write_in_place(with_run_time_offsets(graph)))
         decisions = place(graph, self.options, backward)
         account(decisions, self.options)
         steps = partition(graph, decisions, self._region_factory())

@@ -19,6 +19,7 @@ class Options:
     blocking: bool = False
     compiler: str | None = None
     verify: bool = False
+    freeze: bool = False
     cache_dir: str | None = None
     force_fallback: frozenset[str] = frozenset()  # overloads, such as "aten.sin.default"
     mode: str = "default"

@@ -29,7 +29,9 @@ from torch_disc.runtime import background, forking
 from torch_disc.runtime.cache import fetch
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.runtime.dispatch import Launcher, Layout
+from torch_disc.specs import Program
 from torch_disc.transfers import memory_kinds
+from torch_disc.tuning import fastest_program
 from torch_disc.warm_start.programs import load_or_lower
 
 log = logging.getLogger(__name__)
@@ -181,15 +183,7 @@ class Region:
         """Load a variant, or else lower the region's reach, or else record its failure."""
         try:
             with events.building(self.name) as build:
-                program = load_or_lower(
-                    self.body,
-                    self._sizes(variant),
-                    self.site.capabilities,
-                    self.site.device,
-                    self._memory,
-                    pause=background.pause,
-                    cache_dir=self.options.cache_dir,
-                )
+                program = self._lower(variant, compiler)
                 build.lowered(program)
                 executable = build.fetched(fetch(program, compiler, self.options.cache_dir))
         except NeedsStaticSizes as need:
@@ -206,6 +200,22 @@ class Region:
             self._keep(variant, _Loaded(variant.tier, launcher, scalars, build))
         finally:
             self._queued.discard(variant)
+
+    def _lower(self, variant: Variant, compiler: Compiler) -> Program:
+        lower = functools.partial(
+            load_or_lower,
+            self.body,
+            self._sizes(variant),
+            device=self.site.device,
+            memory=self._memory,
+            pause=background.pause,
+            cache_dir=self.options.cache_dir,
+        )
+        # Tuning runs on made-up inputs, on which the user's loops might never end.
+        can_tune = variant.tier == "exact" and not any(node.subgraphs for node in self.body.nodes)
+        if can_tune and self.options.mode.startswith("max-autotune"):
+            return fastest_program(lower, self.site.capabilities, compiler, self.options.cache_dir)
+        return lower(self.site.capabilities)
 
     def _sizes(self, variant: Variant) -> Sizes:
         known = {

@@ -28,7 +28,8 @@ def _by_products(x: Value, kernel_shape: Shape, window: Window) -> bool:
 
 def _suits_winograd(x: Value, kernel_shape: Shape, window: Window) -> bool:
     return (
-        (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+        "winograd" in x.builder.capabilities.traits
+        and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
         and x.dtype == torch.float32
         and min(kernel_shape[:2]) >= MANY_CHANNELS
         and x.shape[0] * numel(window.counts) >= WINOGRAD_PIXELS
@@ -93,6 +94,7 @@ def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value
             return winograd_kernel_gradient(grad, x, window)
         if shape[1] >= LANES:
             return direct.kernel_gradient_by_patches(grad, x, window)
+        return direct.kernel_gradient_by_planes(grad, x, window)
     # A convolution's kernel needs static sizes, and here the kernel would be `grad`.
     is_dynamic = not is_static(*grad.shape[2:]) and window.volume <= MAX_TAPS
     if (is_depthwise and (by_products or is_dynamic)) or (groups == 1 and is_dynamic):

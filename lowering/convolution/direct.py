@@ -89,6 +89,18 @@ def kernel_gradient_by_patches(grad: Value, x: Value, window: Window) -> Value:
     return channels_first(hlo.reshape(hlo.barrier(product), (grad.shape[1], *window.size, x.shape[1])))
 
 
+def kernel_gradient_by_planes(grad: Value, x: Value, window: Window) -> Value:
+    """For few input channels, where patches are cheaper to gather channels-first than `grad` to transpose."""
+    (batch, channels), pixels = x.shape[:2], numel(window.counts)
+    padded = hlo.materialize(window.padded(x, 0))
+    places = hlo.materialize(_places(x.builder, (1, *padded.shape[2:]), window))
+    patches = hlo.take(hlo.reshape(padded, (batch, channels, numel(padded.shape[2:]))), places, 2)
+    rows = hlo.reshape(patches, (batch, channels * window.volume, pixels))
+    columns = hlo.reshape(hlo.materialize(channels_last(grad)), (batch, pixels, grad.shape[1]))
+    total = hlo.sum(hlo.barrier(hlo.dot(rows, columns, ([2], [1]), ([0], [0]))), [0])
+    return hlo.reshape(hlo.transpose(total, (1, 0)), (grad.shape[1], channels, *window.size))
+
+
 def native_kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value:
     """The batch is summed over as if it were channels, and stride and dilation trade places."""
     size = tuple(map(int, window.counts))

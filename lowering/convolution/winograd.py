@@ -93,6 +93,10 @@ def _are_moderate(x: Value, y: Value) -> Value:
 def _transform_kernel(kernel: Value) -> Value:
     """(16, output, input)."""
     transform = kernel.builder.constant(np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM), kernel.dtype)
+    if hlo.memory_order(kernel) == (2, 3, 1, 0):  # as `freeze` stores it
+        taps = hlo.reshape(hlo.transpose(kernel, (2, 3, 1, 0)), (9, numel(kernel.shape[:2])))
+        product = hlo.dot(transform, taps, ([1], [0]))
+        return hlo.transpose(hlo.reshape(product, (16, kernel.shape[1], kernel.shape[0])), (0, 2, 1))
     order = (1, 0) if hlo.memory_order(kernel) == (1, 0, 2, 3) else (0, 1)
     kernel = hlo.transpose(kernel, (*order, 2, 3))
     product = hlo.dot(transform, hlo.reshape(kernel, (numel(kernel.shape[:2]), 9)), ([1], [1]))

@@ -134,8 +134,7 @@ def attention(
         result = hlo.dot(weights, value, ([4], [2]), _HEADS) / hlo.maximum(total, 1)
         return [result, hlo.squeeze(hlo.where(hlo.eq(total, 0), 0, top + hlo.log(total)), [4])], []
 
-    scaled = hlo.materialize(_grouped(query * _scale(query, scale), key))
-    key, value = hlo.materialize(key), hlo.materialize(value)
+    scaled = _grouped(query * _scale(query, scale), key)
     shape = scaled.shape[:-1]
     zeros = [hlo.full(b, (*shape, value.shape[-1]), 0, query.dtype), hlo.full(b, shape, 0, query.dtype)]
     rows = [scaled, *_grouped_masks(attn_mask, query, key)]
@@ -170,8 +169,7 @@ def attention_backward(
 
     factor = _scale(query, scale)
     rows = [query * factor, grad, hlo.unsqueeze(logsumexp, 3), hlo.sum(grad * result, [3], keepdim=True)]
-    rows = [hlo.materialize(_grouped(x, key)) for x in rows] + _grouped_masks(attn_mask, query, key)
-    key, value = hlo.materialize(key), hlo.materialize(value)
+    rows = [_grouped(x, key) for x in rows] + _grouped_masks(attn_mask, query, key)
     zeros = [hlo.full_like(x, 0) for x in (rows[0], key, value)]
     of_query, of_key, of_value = _in_blocks(block, rows, key.shape[2], zeros[:1], zeros[1:])
     return [_ungrouped(of_query) * factor, of_key, of_value]

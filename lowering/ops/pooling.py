@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -80,16 +81,51 @@ def _add_at(grad: Value, x: Value, indices: Value, rank: int) -> Value:
     return hlo.reshape(total, x.shape)
 
 
+def _covering(x: Value, window: Window, i: int, shape: Shape, axis: int) -> tuple[Value, Value, int]:
+    """The first and end of the windows that reach each place on spatial axis i, and the most there are."""
+    span, stride = window.spans[i], window.stride[i]
+    place = hlo.iota(x.builder, shape, axis, torch.int32) + window.before[i]
+    first = hlo.maximum(place - span + stride, 0) / stride
+    return first, hlo.minimum(place / stride + 1, window.counts[i]), -(-span // stride)
+
+
 @lowers(
-    aten.max_pool2d_with_indices_backward.default,
-    aten.max_pool3d_with_indices_backward.default,
+    aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default, widen=True
+)
+def max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> Value:
+    """Each element asks the few windows that reach it. Unlike a scatter, that is vectorized over channels."""
+    b, window = x.builder, _window(node, grad.shape)
+    if (
+        x.rank != window.rank + 2
+        or "row_major_kernels" not in b.capabilities.traits
+        or b.is_unbounded(*x.shape)
+    ):
+        return _add_at(grad, x, indices, window.rank)
+    pixels, axes = (x.shape[0], *x.shape[2:]), range(window.rank + 1)
+    ranges = [_covering(x, window, i, pixels, i + 1) for i in range(window.rank)]
+    if numel(most for _, _, most in ranges) > MAX_TAPS:
+        return _add_at(grad, x, indices, window.rank)
+    grad, indices = (hlo.materialize(hlo.moveaxis(part, 1, x.rank - 1)) for part in (grad, indices))
+    own, terms = row_major_position(b, pixels, axes[1:], torch.int64), []
+    for steps in itertools.product(*(range(most) for _, _, most in ranges)):
+        places = [first + step for step, (first, _, _) in zip(steps, ranges, strict=True)]
+        exists = functools.reduce(hlo.and_, (place < r[1] for place, r in zip(places, ranges, strict=True)))
+        places = [hlo.iota(b, pixels, 0, torch.int32), *places]
+        chosen = hlo.eq(
+            hlo.gather(indices, places, axes), hlo.unsqueeze(hlo.where(exists, own, -1), len(axes))
+        )
+        terms.append(hlo.where(chosen, hlo.gather(grad, places, axes), 0))
+    return hlo.moveaxis(hlo.barrier(functools.reduce(hlo.add, terms)), x.rank - 1, 1)
+
+
+@lowers(
     aten.adaptive_max_pool2d_backward.default,
     aten.adaptive_max_pool3d_backward.default,
     aten.fractional_max_pool2d_backward.default,
     aten.fractional_max_pool3d_backward.default,
     widen=True,
 )
-def max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> Value:
+def irregular_max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> Value:
     return _add_at(grad, x, indices, _spatial_rank(node))
 
 
@@ -116,7 +152,7 @@ def avg_pool(
 
 def _ranges(x: Value, axis: int, start: Value, end: Value, longest: int, fill: Scalar) -> Value:
     """Replace `axis` by two: which range, and its elements followed by `fill`."""
-    places = hlo.unsqueeze(start, 1) + hlo.iota(x.builder, (longest,), 0)
+    places = hlo.unsqueeze(start, 1) + hlo.iota(x.builder, (longest,), 0, start.dtype)
     taken = hlo.take(x, places, axis)
     inside = hlo.broadcast_in_dim(places < hlo.unsqueeze(end, 1), taken.shape, [axis, axis + 1])
     return hlo.where(inside, taken, fill)
@@ -129,12 +165,8 @@ def avg_pool_backward(
     window = _window(node, grad.shape)
     shares = grad / _divisors(x, window, count_include_pad, divisor_override)
     for i, axis in enumerate(range(x.rank - window.rank, x.rank)):
-        # The windows that hold an element are a range.
-        size, stride = window.size[i], window.stride[i]
-        place = hlo.iota(x.builder, (x.shape[axis],), 0) + window.before[i]
-        first = hlo.maximum(place - size + stride, 0) / stride
-        end = hlo.minimum(place / stride + 1, window.counts[i])
-        shares = hlo.sum(_ranges(shares, axis, first, end, -(-size // stride), 0), [axis + 1])
+        windows = _covering(x, window, i, (x.shape[axis],), 0)
+        shares = hlo.sum(_ranges(shares, axis, *windows, 0), [axis + 1])
     return shares
 
 
