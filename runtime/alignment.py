@@ -63,10 +63,10 @@ def _move_if_mapped(tensor: torch.Tensor, mappings: Callable[[], list[range]]) -
     other = torch.UntypedStorage(storage.nbytes())
     other.copy_(storage)
     if can_swap:
-        storage._swap_data_ptr_(other)
+        storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
         old = other
     else:  # torch 2.11
-        moved = torch.empty(0, dtype=tensor.dtype).set_(other, 0, tensor.shape, tensor.stride())
+        moved = tensor.new_empty(0).set_(other, 0, tensor.shape, tensor.stride())
         tensor.data, old, notes = moved, storage, vars(other)
     notes["disc_old_bytes"] = old  # a NumPy view or another thread may still read them
     _release_pages(start, end)

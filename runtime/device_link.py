@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -93,10 +94,11 @@ class DlpackLink(Link):
 def _at_address(buffer: pjrt.Buffer, spec: TensorSpec) -> torch.Tensor:
     """Pinned host memory has an address on the device too, so the tensor keeps eager's device."""
     array = array_type(spec)
-    length = int(np.prod(array.shape)) * spec.dtype.itemsize
+    length = math.prod(array.shape) * spec.dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(pjrt.address(buffer), spec.device, length)
     vars(storage)["disc_owner"] = buffer
-    return torch.empty(0, dtype=spec.dtype, device=spec.device).set_(storage, 0, array.shape)
+    strides = dense_strides(array.shape, range(len(array.shape)))
+    return torch.empty(0, dtype=spec.dtype, device=spec.device).set_(storage, 0, array.shape, strides)
 
 
 class CopyingLink(Link):
@@ -119,6 +121,6 @@ class CopyingLink(Link):
 
 def _download(buffer: pjrt.Buffer, spec: TensorSpec) -> torch.Tensor:
     data = pjrt.to_numpy(buffer)
-    result = torch.empty(data.shape, dtype=spec.dtype)
+    result = torch.empty(data.shape, dtype=spec.dtype, device="cpu")
     result.view(-1).view(torch.uint8).numpy()[:] = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     return result.to(spec.device)

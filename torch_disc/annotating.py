@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
@@ -55,19 +56,37 @@ def annotate(
     if isinstance(target, torch.nn.Module):
         caller = sys._getframe(1)
         mark = (str(Source(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)), *fields)
-        # Unlike a closure, a partial follows its module through deepcopy and pickle.
-        forward = functools.partial(_marked_forward, target.forward, {f"{MODULE_MARK} {mark}": mark})
-        target.forward = functools.update_wrapper(forward, target.forward, updated=())
+        _mark(target, {f"{MODULE_MARK} {mark}": mark})
     elif not isinstance(target, torch.Tensor):
         raise ConfigurationError(f"annotate takes a tensor or a module, not a {type(target).__name__}.")
     return target
 
 
+def _mark(module: torch.nn.Module, marks: dict[str, Any]) -> None:
+    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper runs outside the trace
+    if getattr(module.forward, "__func__", None) is torch.nn.Module.forward:  # a container, never called
+        for child in module.children():
+            _mark(child, marks)
+        return
+    # Unlike a closure, a partial follows its module through deepcopy and pickle.
+    forward = functools.partial(_marked_forward, module.forward, marks)
+    module.forward = functools.update_wrapper(forward, module.forward, updated=())
+
+
 def _marked_forward(forward: Callable[..., Any], marks: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-    with _Marking(marks):
+    if torch.compiler.is_dynamo_compiling() and _graph_may_break():
+        with _Marking(marks):
+            return forward(*args, **kwargs)
+    with fx_traceback.annotate(marks):
         return forward(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _graph_may_break() -> bool:
+    """Not in the body of a checkpoint or a cond, where Dynamo would refuse to enter a mode."""
+    return InstructionTranslator.current_tx().output.is_root_tracer()
 
 
 class _Marking(TorchFunctionMode):

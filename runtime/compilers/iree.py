@@ -20,6 +20,7 @@ from torch_disc.errors import CompileError
 from torch_disc.runtime import background
 from torch_disc.runtime.accelerators.base import Accelerator
 from torch_disc.runtime.alignment import aligned
+from torch_disc.runtime.dispatch import dense_strides
 from torch_disc.specs import Executable, Program, Target, TensorSpec
 
 FLAGS = {
@@ -119,10 +120,11 @@ def _legalized(stablehlo: str) -> str:
 def _tensor(view: Any, spec: TensorSpec) -> torch.Tensor:
     shape = view.shape
     if 0 in shape:
-        return torch.empty(shape, dtype=spec.dtype)
+        return torch.empty(shape, dtype=spec.dtype, device=spec.device)
     data = view.map().asarray([math.prod(shape) * spec.dtype.itemsize], np.dtype(np.uint8))
     # Not a view, which autograd would track.
-    return torch.empty(0, dtype=spec.dtype).set_(torch.from_numpy(data).untyped_storage(), 0, shape)
+    storage, strides = torch.from_numpy(data).untyped_storage(), dense_strides(shape, range(len(shape)))
+    return torch.empty(0, dtype=spec.dtype, device=spec.device).set_(storage, 0, shape, strides)
 
 
 def _unaliased(outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

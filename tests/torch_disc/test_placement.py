@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_disc
 from support import assert_same, compile_whole, counting, with_gradients
@@ -135,6 +136,22 @@ def test_annotating_a_compiled_model_takes_effect(plans):
     annotate(model[0], compiler="aten")
     compiled(x)
     assert compilers_of(plans[-1], "aten.addmm") == ["aten", "xla", "xla"]
+
+
+def test_a_checkpointed_module_stays_pinned(plans):
+    model, x = three_layers(), torch.randn(4, 8)
+    annotate(model[2], compiler="aten")
+    compiled = compile_whole(lambda x: checkpoint(model, x, use_reentrant=False))
+    assert_same(with_gradients(compiled, x), with_gradients(model, x))
+    assert [compilers_of(plan, "aten.addmm") for plan in plans] == [["xla", "aten", "xla"], ["xla", "aten"]]
+
+
+def test_wrappers_and_containers_pass_an_annotation_on(plans):
+    model, x = three_layers(), torch.randn(4, 8)
+    annotate(nn.ModuleList([model[0], model[4]]), compiler="aten")
+    compile_whole(model)(x)
+    annotate(compile_whole(model[2]), compiler="aten")(x)
+    assert [compilers_of(plan, "aten.addmm") for plan in plans] == [["aten", "xla", "aten"], ["aten"]]
 
 
 def test_a_constraint_flows_back_to_the_previous_annotation(plans):
