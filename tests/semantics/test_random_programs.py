@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from support import assert_same, compile_whole
+from torch_disc.lowering import in_place
+from torch_disc.runtime import dispatch
 
 DTYPES = [torch.float32] * 3 + [
     torch.float64,
@@ -50,6 +52,11 @@ WRITES = [
     "{x}.index_put_((index,), {x}.new_ones(()), accumulate=True)", "{x}.cumsum_({d})",
     "{x}.index_add_({d}, index, {x}.index_select({d}, index))",
 ]  # fmt: skip
+# Sending some of these to ATen cuts a program into several regions.
+CUTS = [
+    f"aten.{name}"
+    for name in "add mul neg clamp where copy clone cumsum flip slice_scatter index_put triu".split()
+]
 
 
 def make_inputs(recipes):
@@ -114,7 +121,9 @@ def observe(function, recipes):
 
 
 def check_program(seed, dynamic):
-    source, recipes = make_program(random.Random(seed), (5, 6, 7) if dynamic else (1, 2, 3, 4))
+    rng = random.Random(seed)
+    source, recipes = make_program(rng, (5, 6, 7) if dynamic else (1, 2, 3, 4))
+    in_aten = rng.sample(CUTS, rng.choice([0, len(CUTS) // 2]))
     namespace = {"torch": torch}
     exec(source, namespace)
     program = namespace["program"]
@@ -124,14 +133,18 @@ def check_program(seed, dynamic):
         assert_same(observe(compiled, recipes), observe(program, recipes))
 
     try:
-        compare(compile_whole(program, dynamic=dynamic))
+        with pytest.MonkeyPatch.context() as patch:
+            if rng.random() < 0.5:  # take the paths of large tensors
+                patch.setattr(in_place, "MIN_BYTES", 0)
+                patch.setattr(dispatch, "RESIZABLE_BYTES", 0)
+            compare(compile_whole(program, dynamic=dynamic, fallback=bool(in_aten), force_fallback=in_aten))
     except Exception as error:
         try:
             compare(torch.compile(program, backend="aot_eager", fullgraph=True, dynamic=dynamic))
         except Exception:
             warnings.warn(f"PyTorch's own tracing fails on this program:\n{source}", stacklevel=1)
             assume(False)
-        error.add_note(f"{source}\n{recipes}")
+        error.add_note(f"{source}\n{recipes}\n{in_aten}")
         raise
 
 
