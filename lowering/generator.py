@@ -42,7 +42,7 @@ def _rotate(x: torch.Tensor, distance: int) -> torch.Tensor:
     return (x >> (32 - distance)).bitwise_and_((1 << distance) - 1).bitwise_or_(x << distance)
 
 
-def _seed(device: torch.device) -> torch.Tensor:
+def _seed(device: torch.device, backward: bool = False) -> torch.Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
@@ -54,11 +54,13 @@ def _random_bits(key: torch.Tensor, stream: int, size: Sequence[int], dtype: tor
 
 
 _library = torch.library.Library("disc", "FRAGMENT")
-_library.define("seed(Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+_library.define(
+    "seed(Device device, bool backward=False) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
+)
 _library.define("random_bits(Tensor key, int stream, SymInt[] size, ScalarType dtype) -> Tensor")
 _library.impl("seed", _seed, "CompositeExplicitAutograd")
 _library.impl("random_bits", _random_bits, "CompositeExplicitAutograd")
-torch.library.register_fake("disc::seed", lambda device: torch.empty(2, dtype=torch.int32, device=device))
+torch.library.register_fake("disc::seed", lambda device, *_: torch.empty(2, dtype=torch.int32, device=device))
 torch.library.register_fake("disc::random_bits", lambda key, _, size, dtype: key.new_empty(size, dtype=dtype))
 
 seed = torch.ops.disc.seed.default
@@ -80,18 +82,21 @@ def share_seeds(module: fx.GraphModule) -> None:
     for stream, node in enumerate(uses):
         node.update_arg(1, stream)
 
-    # A backward pass that draws does so anew each time that it runs.
+    start = module.graph.find_nodes(op="placeholder")
+    is_joint = any(node.meta.get("partitioner_tag") == "is_backward" for node in start)
     shared: dict[tuple[torch.device, bool], fx.Node] = {}
     for node in draws:
-        backward = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        backward = is_joint and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
         first = shared.setdefault((node.args[0], backward), node)
         if first is not node:
             node.replace_all_uses_with(first)
             module.graph.erase_node(node)
-    start = module.graph.find_nodes(op="placeholder")
-    for (_, backward), node in shared.items():
+    for (device, backward), node in shared.items():
+        if backward:  # it draws anew each time that it runs, and the argument keeps it a draw apart
+            node.args, node.meta["partitioner_tag"] = (device, True), "must_be_in_backward"
+            continue
         if "recompute" in node.meta:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        if start and not backward:
+        if start:
             start[-1].append(node)
     module.recompile()

@@ -54,6 +54,16 @@ def _producer(value: ir.Value) -> tuple[str, ir.Operation | None]:
     return ("mask" if str(value.type.element_type) == "i1" else "argument"), None
 
 
+def _is_constant(value: ir.Value, depth: int = 8) -> bool:
+    """Whether the compiler could fold `value` to a constant. Long chains are taken to be variable."""
+    if not isinstance(value, ir.OpResult) or not depth:
+        return False
+    operands = value.owner.operation.operands
+    if not len(operands):
+        return bool(value.owner.operation.name == "stablehlo.constant")
+    return all(_is_constant(operand, depth - 1) for operand in operands)
+
+
 def known_number(x: Value) -> int | float | None:
     """The real constant that every element of `x` was made from, if there is one."""
     name, operation = _producer(x.ir)
@@ -71,13 +81,14 @@ def _fenced_if(x: Value, made_by: tuple[str, ...] = (), with_constant: tuple[str
         return x
     name, operation = _producer(x.ir)
     if name in with_constant and operation is not None:
-        return fence(x) if any(_producer(v)[0] == "constant" for v in operation.operands) else x
+        return fence(x) if any(map(_is_constant, operation.operands)) else x
     return fence(x) if name in made_by else x
 
 
 def add(x: Value, y: Value) -> Value:
-    if x.dtype.is_floating_point and known_number(y) == 0:
-        return hlo.where(hlo.eq(x, 0), y, x)  # adding 0 is how programs get rid of -0
+    for term, other in ((x, y), (y, x)):
+        if x.dtype.is_floating_point and repr(known_number(other)) in ("0", "0.0"):  # how to get rid of -0
+            return hlo.where(hlo.eq(term, 0), other, term)
     x, y = (_fenced_if(term, with_constant=("add", "subtract")) for term in (x, y))
     return x + y
 
@@ -95,11 +106,14 @@ def multiply(x: Value, y: Value) -> Value:
 
 
 def divide(x: Value, y: Value) -> Value:
-    if _is_exact(x):
+    if not x.dtype.is_floating_point:
         return x / y
-    if x.dtype.is_complex:
-        return fence(x) / fence(hlo.broadcast(y, (x + y).shape))
-    if _producer(x.ir)[0] == "constant":
-        return x / (hlo.barrier(y) if _producer(y.ir)[0] == "constant" else fence(y))
+    if _is_constant(x.ir):
+        return x / (hlo.barrier(y) if _is_constant(y.ir) else fence(y))
     # A divisor that depends on each element of x cannot be inverted ahead of time.
     return _fenced_if(x, ("divide",)) / hlo.where(hlo.eq(x, x), y, math.nan)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """XLA turns atan2(y, 1) into an arctangent of its own, which is wrong in 512-bit vectors (jaxlib 0.10)."""
+    return hlo.atan2(y, hlo.where(hlo.eq(y, y), x, math.nan))

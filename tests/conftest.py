@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest_plugins = ["hardware"]
+pytest_plugins = ["hardware", "rule_coverage"]
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from torch_disc.lowering import hlo
+from torch_disc.lowering import hlo, ieee
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.graph import TensorType
 from torch_disc.lowering.registry import lowers
@@ -15,8 +15,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 lowers(aten.complex.default)(hlo.complex)
 lowers(aten._conj_physical.default, prims.conj_physical.default)(hlo.conj)
-lowers(prims.real.default)(hlo.real)
-lowers(prims.imag.default)(hlo.imag)
 
 
 @lowers(aten.polar.default)
@@ -27,6 +25,6 @@ def polar(length: Value, angle: Value) -> Value:
 @lowers(aten.angle.default, widen=True)
 def angle(x: Value, *, out: TensorType) -> Value:
     if x.dtype.is_complex:
-        return hlo.atan2(hlo.imag(x), hlo.real(x))
+        return ieee.atan2(hlo.imag(x), hlo.real(x))
     x = x if x.dtype.is_floating_point else x.to(out.dtype)
     return hlo.where(hlo.is_nan(x), x, hlo.where(x < 0, hlo.full_like(x, math.pi), 0))

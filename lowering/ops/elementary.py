@@ -24,6 +24,16 @@ def exp2(x: Value) -> Value:
     return hlo.exp(x * math.log(2)) if x.dtype.is_complex else hlo.power(2, x)
 
 
+def _hyperbolic(name: str, x: Value) -> Value:
+    """CHLO halves exp(x) by adding log(1/2) to x, which costs digits once x is large."""
+    near = hlo.elementwise(f"chlo.{name}", x)
+    if x.dtype.is_complex:
+        return near
+    root = hlo.exp(hlo.abs(x) * 0.5)
+    far = root * (hlo.sign(x) * 0.5 if name == "sinh" else 0.5) * root
+    return hlo.where(hlo.abs(x) > 1 - math.log(torch.finfo(x.dtype).eps) / 2, far, near)
+
+
 def _logarithm(base: int, x: Value) -> Value:
     """Exact at the powers of `base`, which callers round up or down to count digits."""
     x = ieee.fence(x)
@@ -49,11 +59,11 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": hlo.cos,
     "tan": _named("tan"),
     "tanh": hlo.tanh,
-    "atan2": hlo.atan2,
-    **{
-        name: _named(f"chlo.{name}")
-        for name in ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
-    },
+    "sinh": functools.partial(_hyperbolic, "sinh"),
+    "cosh": functools.partial(_hyperbolic, "cosh"),
+    "atan": lambda x: ieee.atan2(x, hlo.full_like(x, 1)),
+    "atan2": ieee.atan2,
+    **{name: _named(f"chlo.{name}") for name in ("asin", "acos", "asinh", "acosh", "atanh")},
 }
 for _name, _function in _FUNCTIONS.items():
     lowers(getattr(aten, _name).default, getattr(prims, _name).default, pointwise=Promote.DEFAULT)(_function)

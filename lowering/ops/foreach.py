@@ -40,6 +40,10 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+# These read their factors out of a tensor, which cannot be traced.
+_UNTRACEABLE = (aten._foreach_addcmul.Tensor, aten._foreach_addcdiv.Tensor)
+
+
 def _for_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
     def apply(*args: Any, **kwargs: Any) -> list[Tensor]:
         count = next(len(arg) for arg in args if isinstance(arg, Sequence))
@@ -53,15 +57,5 @@ for _name, _function in _FUNCTIONS.items():
     # Not every release has them all.
     if _packet := getattr(aten, f"_foreach_{_name}", None):
         _overloads = [getattr(_packet, name) for name in _packet.overloads()]
-        decomposes(*(op for op in _overloads if not op._schema.is_mutable))(_for_each(_function))
-
-
-# These two take their factors as the elements of one tensor on the CPU.
-@decomposes(aten._foreach_addcmul.Tensor)
-def addcmul(xs: Sequence[Tensor], ys: Sequence[Tensor], zs: Sequence[Tensor], values: Tensor) -> list[Tensor]:
-    return [x + value * y * z for x, y, z, value in zip(xs, ys, zs, values.unbind(), strict=True)]
-
-
-@decomposes(aten._foreach_addcdiv.Tensor)
-def addcdiv(xs: Sequence[Tensor], ys: Sequence[Tensor], zs: Sequence[Tensor], values: Tensor) -> list[Tensor]:
-    return [x + value * y / z for x, y, z, value in zip(xs, ys, zs, values.unbind(), strict=True)]
+        _functional = [op for op in _overloads if not op._schema.is_mutable and op not in _UNTRACEABLE]
+        decomposes(*_functional)(_for_each(_function))

@@ -59,7 +59,9 @@ def digamma(x: Value) -> Value:
 
 
 def _series(x: Value, q: Value) -> Value:
-    return hlo.elementwise("chlo.zeta", x, q)
+    series, first = hlo.elementwise("chlo.zeta", x, q), hlo.power(q, -x)
+    # Where the first term decides the sum, CHLO's corrections multiply 0 by infinity.
+    return hlo.where(hlo.is_nan(series) & (x > 1), first, series)
 
 
 @lowers(
@@ -83,12 +85,11 @@ def zeta(x: Value, q: Value) -> Value:
 def polygamma(x: Value, *, n: int, b: Builder) -> Value:
     if n == 0:
         return digamma(x)
-    x = _widest(x)
     order = hlo.scalar(b, n + 1, x.dtype)
     if n == 1:
         # By reflection, as in ATen, which so stays finite at the negative poles.
         sine = hlo.sin(x * math.pi)
-        tail = _series(order, hlo.where(x < 0.5, 1 - x, x))
+        tail = _series(_widest(order), _widest(hlo.where(x < 0.5, 1 - x, x))).to(x.dtype)
         return hlo.where(x < 0.5, math.pi**2 / (sine * sine) - tail, tail)
     return zeta(order, x) * (math.inf if n > 170 else float(math.factorial(n))) * (1 if n % 2 else -1)
 

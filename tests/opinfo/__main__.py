@@ -62,8 +62,7 @@ def is_due(verdict, arguments):
         return verdict.status == "failed" or (
             arguments.rerun == "uncompiled" and verdict.status == "fallback"
         )
-    exhausted = verdict.limit is None or verdict.samples + verdict.excused < verdict.limit
-    return not exhausted and verdict.limit < (arguments.samples or float("inf"))
+    return not verdict.is_complete and verdict.limit < (arguments.samples or float("inf"))
 
 
 def work(jobs, arguments, pipe):

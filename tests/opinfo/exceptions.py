@@ -1,7 +1,7 @@
 """Every departure from "equal to eager within OpInfo's tolerance", with its reason."""
 
 # Entries whose results are compared in shape, dtype and strides alone. So are those that draw random
-# numbers, which the judge detects: tests/lowering/test_random.py checks their distributions.
+# numbers, which the judge detects: tests/lowering/ops/test_random.py checks their distributions.
 UNINITIALIZED = {
     "empty",
     "empty_like",
@@ -12,13 +12,23 @@ UNINITIALIZED = {
 }
 
 # Eager does not say which of equal elements these choose, so the indices must only point at the values.
-ANY_TIE = {"topk", "kthvalue"}
+ANY_TIE = {"topk": 2, "kthvalue": 2, "mode": 1}  # with the position of `dim` among the arguments
 
 # (entry, sweep or None for all) -> (rtol, atol, reason)
 TOLERANCES = {}
 
 # (entry, sweep or None for all) -> reason
-SKIPS = {}
+SKIPS = {
+    **{
+        ("special.zeta", sweep): "eager gives NaN for huge and infinite arguments, where the limit is 0"
+        for sweep in ("edges", "float64-edges")
+    },
+    **{
+        (cast, sweep): "C leaves the cast of NaN or an out-of-range float to an integer undefined"
+        for cast in ("byte", "char", "short", "int", "long")
+        for sweep in ("edges", "float64-edges")
+    },
+}
 
 
 def lookup(table, entry, sweep):

@@ -36,6 +36,11 @@ class Verdict:
     problems: list[str] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
 
+    @property
+    def is_complete(self):
+        """Whether the entry had no samples beyond the limit."""
+        return self.limit is None or self.samples + self.excused < self.limit
+
     def note(self, status):
         self.status = max(self.status, status, key=STATUSES.index)
 
@@ -214,7 +219,7 @@ class _Trial:
 
 
 def _as_accurate(got, want, exact, rtol, atol):
-    """Whether each element is close to eager's or to the exact one, give or take twice eager's worst error."""
+    """Whether each element is close to eager's, or within twice eager's worst error of the exact one."""
     if not (want.is_floating_point() or want.is_complex()):
         return False
     error = (want.to(exact.dtype) - exact).abs().nan_to_num(0, 0, 0)
@@ -247,8 +252,8 @@ def _gradients(batch, results, inputs):
 
 
 def _follow_indices(name, call, result):
-    (x, _, *rest), kwargs = call
-    dim, (values, indices) = rest[0] if rest else kwargs.get("dim", -1), result
+    (args, kwargs), (values, indices), position = call, result, exceptions.ANY_TIE[name]
+    x, dim = args[0], args[position] if position < len(args) else kwargs.get("dim", -1)
     kept = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
     assert name != "topk" or not kept.dim() or (kept.sort(dim).values.diff(dim=dim) != 0).all()
     return values, x.gather(dim, kept).reshape(values.shape)

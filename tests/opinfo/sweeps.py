@@ -40,6 +40,7 @@ SWEEPS = {
     "gradients": Sweep("float32 results and gradients", gradients=True),
     "dynamic": Sweep("float32 with `dynamic=True`, the padding filled with NaN", dynamic=True),
     "edges": Sweep(f"float32 {_EDGES}", edge_values=True),
+    "float64-edges": Sweep("the same in float64", torch.float64, edge_values=True),
     "integer-edges": Sweep(
         "int32 elementwise entries around 0 and the limits", torch.int32, edge_values=True
     ),
@@ -85,8 +86,8 @@ def _on_edge_values(entry, dtype, ordinary):
         sizes = [1, 2, 3, 7, 31, 32, 33, 64, 65, 1000, torch.iinfo(dtype).max]
         values = torch.tensor([*sizes, *(-x for x in sizes), 0], dtype=dtype)
     first = ordinary[0]
-    if isinstance(entry, UnaryUfuncInfo):
-        return [SampleInput(values, args=first.args, kwargs=first.kwargs)]
+    if isinstance(entry, UnaryUfuncInfo):  # long enough for the widest vector instructions
+        return [SampleInput(values.repeat(16), args=first.args, kwargs=first.kwargs)]
     # An integer division would raise on the first of these.
     grids = [torch.cartesian_prod(values, right).T.contiguous() for right in (values, values[values != 0])]
     return [SampleInput(x.clone(), args=(y.clone(),), kwargs=first.kwargs) for x, y in grids]

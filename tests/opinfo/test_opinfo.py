@@ -1,0 +1,54 @@
+"""A seeded slice of the OpInfo sweep, and with --exhaustive all of it."""
+
+import functools
+import random
+
+import pytest
+
+from opinfo.judge import judge
+from opinfo.sweeps import ENTRIES, SWEEPS
+
+COMPILED_AT_LEAST = 520
+# Tracing gradients costs twice as much as the rest, and symbolic sizes five times.
+WEIGHTS = dict.fromkeys(SWEEPS, 2) | {"float32": 4, "gradients": 4, "dynamic": 1}
+
+# Rules that neither the draw below nor a rule's own test is sure to reach.
+PINNED = []
+
+verdict_on = functools.cache(judge)
+
+
+@pytest.fixture(autouse=True)
+def no_disk_cache(monkeypatch):
+    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
+
+
+def sweeps_of(name):
+    return [sweep for sweep in SWEEPS if SWEEPS[sweep].applies_to(ENTRIES[name])]
+
+
+def drawn_sweep(name):
+    sweeps = sweeps_of(name)
+    return random.Random(name).choices(sweeps, [WEIGHTS[sweep] for sweep in sweeps])[0]
+
+
+SLICE = [(name, drawn_sweep(name), 1) for name in ENTRIES if sweeps_of(name)]
+
+
+@pytest.mark.parametrize(("entry", "sweep", "samples"), SLICE + PINNED)
+def test_slice(entry, sweep, samples):
+    assert verdict_on(entry, sweep, samples).problems == []
+
+
+def test_most_of_the_slice_needs_no_fallback():
+    assert sum(verdict_on(*job).status == "compiled" for job in SLICE) >= COMPILED_AT_LEAST
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_every_sample(sweep):
+    verdicts = [judge(name, sweep) for name in ENTRIES if sweep in sweeps_of(name)]
+    assert {verdict.entry: verdict.problems for verdict in verdicts if verdict.problems} == {}
+    if sweep == "float32":
+        assert sum(verdict.status == "compiled" for verdict in verdicts) >= COMPILED_AT_LEAST
