@@ -28,9 +28,13 @@ class Block(nn.Module):
         return self.norm(self.down(nn.functional.gelu(self.up(x))))
 
 
-class Stack(nn.ModuleList):
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Block(), Block()])
+
     def forward(self, x):
-        for layer in self:
+        for layer in self.layers:
             x = layer(x)
         return x
 
@@ -41,19 +45,19 @@ def ddp(model, mesh, compile):
 
 
 def fsdp(model, mesh, compile):
-    for i, layer in enumerate(model):
-        model[i] = fully_shard(compile(layer), mesh=mesh)
+    for i, layer in enumerate(model.layers):
+        model.layers[i] = fully_shard(compile(layer), mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 
 def fsdp_whole(model, mesh, compile):
-    for layer in [*model, model]:
+    for layer in [*model.layers, model]:
         fully_shard(layer, mesh=mesh)
     return compile(model)
 
 
 def tensor_parallel(model, mesh, compile):
-    for layer in model:
+    for layer in model.layers:
         parallelize_module(layer, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     return compile(model, fullgraph=True)
 
@@ -64,7 +68,7 @@ def disc(model, **settings):
 
 def losses(style, mesh, compile):
     torch.manual_seed(0)
-    model = style(Stack([Block(), Block()]), mesh, compile)
+    model = style(Stack(), mesh, compile)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     torch.manual_seed(1 if style is tensor_parallel else 1 + dist.get_rank())
     x, y = torch.randn(2, 8, 256)
