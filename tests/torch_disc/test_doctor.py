@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 
 from torch_disc.cli import doctor, main
 from torch_disc.errors import CompileError
@@ -19,12 +20,10 @@ def no_compiles(monkeypatch):
 
 
 def test_a_sound_installation(capsys):
-    import torch
-
     status, text = run(capsys)
     assert status == 0, text
     for expected in (
-        f"torch +{re.escape(torch.__version__)}",
+        f"torch +{re.escape(torch.__version__.partition('+')[0])}",
         "cpu: 1 device",
         "mode +on",
         "No problems found",
@@ -39,6 +38,7 @@ def test_a_compiler_that_fails_is_found_behind_a_warm_cache(capsys, monkeypatch)
 
     assert run(capsys)[0] == 0
     executables.loaded.clear()  # as in a new process
+    torch._dynamo.reset()
     monkeypatch.setattr(XlaCompiler, "compile", refuse)
     status, text = run(capsys)
     assert status == 1 and re.search("PROBLEM: A tiny compile with xla on cpu failed.*no code today", text)

@@ -123,6 +123,13 @@ def test_a_compiled_model_keeps_its_options(how):
     assert report.regions[0].executables[0].tier == "bucket"
 
 
+def test_a_library_call_is_told_from_a_fallback():
+    report = torch_disc.explain(lambda x: (x + 1).sort(), torch.randn(1 << 16))
+    (call,) = report.library_calls
+    assert (call.op, call.file, report.fallbacks) == ("aten.sort", __file__, [])
+    assert "library    aten.sort is faster in ATen" in str(report)
+
+
 def test_errors_reach_the_caller():
     with pytest.raises(torch_disc.ConfigurationError, match="not a Tensor"):
         torch_disc.explain(torch.ones(2))

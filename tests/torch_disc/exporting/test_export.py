@@ -60,7 +60,7 @@ def tokens(batch, length):
 @pytest.fixture(scope="module")
 def language(tmp_path_factory):
     model, path = Language().eval(), tmp_path_factory.mktemp("language") / "model.disc"
-    sizes = {0: Dim("batch"), 1: Dim("length", max=16)}
+    sizes = {0: Dim("batch"), 1: Dim.DYNAMIC(max=16)}
     torch_disc.export(model, tokens(2, 5), path, {"ids": sizes, "mask": sizes})
     return types.SimpleNamespace(model=model, path=path, loaded=torch_disc.load(path))
 
@@ -140,7 +140,7 @@ def test_bfloat16_and_channels_last(shipped):
     model.to(torch.bfloat16, memory_format=torch.channels_last)
     sizes = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
     loaded = shipped(model, torch.randn(2, 3, 8, 10, dtype=torch.bfloat16), dynamic_shapes=sizes)
-    x = torch.randn(3, 3, 11, 6, dtype=torch.bfloat16)
+    x = torch.randn(3, 3, 12, 6, dtype=torch.bfloat16)
     assert_same(loaded(x), model(x), atol=2e-2, rtol=2e-2)
 
 
