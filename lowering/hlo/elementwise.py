@@ -14,10 +14,10 @@ from torch_disc.lowering.shapes import broadcast_shapes
 
 __all__ = [
     "abs", "add", "and_", "atan2", "bitcast", "ceil", "complex", "conj", "convert", "cos", "divide",
-    "elementwise", "eq", "exp", "expm1", "floor", "ge", "gt", "imag", "invert", "is_nan", "le", "log", "log1p",
-    "logistic", "lt", "maximum", "minimum", "multiply", "ne", "negate", "or_", "power", "real", "remainder",
-    "round_even", "rsqrt", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sqrt",
-    "subtract", "tanh", "where", "xor",
+    "elementwise", "eq", "exp", "expm1", "floor", "ge", "gt", "imag", "invert", "is_nan", "le", "log",
+    "log1p", "logistic", "lt", "maximum", "minimum", "multiply", "ne", "negate", "or_", "power", "real",
+    "remainder", "round_even", "rsqrt", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign",
+    "sin", "sqrt", "subtract", "tanh", "where", "xor",
 ]  # fmt: skip
 
 # StableHLO defines arithmetic on booleans, but compilers disagree about it.

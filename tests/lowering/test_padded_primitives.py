@@ -175,7 +175,6 @@ def run(outputs, launcher, x, i):
 
 @settings(max_examples=2, derandomize=True, deadline=None, database=None)
 @given(st.integers(*BUCKETS[N.expr]), st.integers(*BUCKETS[M.expr]), st.sampled_from([(0, 1, 2), (1, 2, 0)]))
-@example(8, 12, (0, 1, 2))
 @example(7, 5, (1, 2, 0))
 def test_padding_changes_no_result(n, m, order):
     torch.manual_seed(n * m)

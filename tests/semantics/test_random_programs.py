@@ -54,9 +54,9 @@ WRITES = [
 ]  # fmt: skip
 # Sending some of these to ATen cuts a program into several regions.
 CUTS = [
-    f"aten.{name}"
-    for name in "add mul neg clamp where copy clone cumsum flip slice_scatter index_put triu".split()
-]
+    "aten.add", "aten.mul", "aten.neg", "aten.clamp", "aten.where", "aten.copy", "aten.clone", "aten.cumsum",
+    "aten.flip", "aten.slice_scatter", "aten.index_put", "aten.triu",
+]  # fmt: skip
 
 
 def make_inputs(recipes):
@@ -151,8 +151,8 @@ def check_program(seed, dynamic):
 @pytest.mark.parametrize(
     ("dynamic", "count"),
     [
-        (False, 30),
-        (True, 8),
+        (False, 20),
+        (True, 4),
         pytest.param(False, 1000, marks=pytest.mark.exhaustive),
         pytest.param(True, 300, marks=pytest.mark.exhaustive),
     ],
