@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch._dynamo import config as dynamo_config
+
 from torch_disc import events
 from torch_disc.codegen import python_function
 from torch_disc.debugging.verify import VerifiedRegion
@@ -92,7 +94,9 @@ class CompiledGraph:
 
     def _region_factory(self) -> Callable[[Graph, Site], Region]:
         # Dynamo's guards cover a forward's inputs, while hooks can change what a backward gets.
-        guarded = set() if self.role == "backward" else {x for x in self.graph.inputs if isinstance(x, Var)}
+        # With this setting, the default in torch 2.11, they also miss a weight whose `.data` is replaced.
+        trusted = self.role != "backward" and not dynamo_config.use_recursive_dict_tags_for_guards
+        guarded = {x for x in self.graph.inputs if isinstance(x, Var) and trusted}
         numbers = itertools.count()
         kind = VerifiedRegion if self.options.verify else Region
         return lambda body, site: kind(
