@@ -34,7 +34,11 @@ def _untransposed(
     if x.origin[:1] == ("transpose",):
         _, source, permutation = x.origin
         free = [permutation[axis] for axis in range(x.rank) if axis not in (*contract, *batch)]
-        if free == sorted(free):
+        # XLA would bring batch axes to the front itself, and transpose the matrices on the way.
+        moves_batch = any(permutation[axis] != axis for axis in batch)
+        if free == sorted(free) and not (
+            moves_batch and "row_major_kernels" in x.builder.capabilities.traits
+        ):
             return source, [permutation[axis] for axis in contract], [permutation[axis] for axis in batch]
     return x, list(contract), list(batch)
 

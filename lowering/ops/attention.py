@@ -1,6 +1,6 @@
 """Scaled dot-product attention. Long queries go in blocks, so memory grows linearly with length.
 
-Inside, a query is (batch, key head, head of its group, position, feature), and a key lacks the third axis.
+Tensors are (batch, head, position, feature). A group of query heads may share one head of keys and values.
 """
 
 from __future__ import annotations
@@ -15,26 +15,37 @@ from torch_disc.lowering.builder import Value
 from torch_disc.lowering.dtypes import opmath
 from torch_disc.lowering.graph import Node
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, numel, replaced, without
+from torch_disc.lowering.shapes import Dim, Scalar, is_static, numel, replaced, without
 
 aten = torch.ops.aten
 
-POSITION = 3  # the axis of a query's positions
+POSITION = 2
 MAX_SCORES = 1 << 22  # at a time, unless that would leave a block with fewer than
 MIN_BLOCK = 128  # queries
-_HEADS = ([0, 1], [0, 1])
 
 # From the first position of a block, its rows and the running totals, to its results and the new totals.
 Block = Callable[[Value | int, Sequence[Value], Sequence[Value]], tuple[list[Value], list[Value]]]
 
 
-def _grouped(x: Value, key: Value) -> Value:
-    heads = (1, 1) if x.shape[1] == 1 else (key.shape[1], x.shape[1] // key.shape[1])
-    return hlo.reshape(x, (x.shape[0], *heads, *x.shape[2:]))
+def _grouped(x: Value, heads: Dim) -> Value:
+    """Gather each group's rows: on one axis, which XLA's fast kernel needs, unless that is padded."""
+    *batch, query_heads, length, features = x.shape
+    if query_heads == heads:
+        return x
+    rows = (query_heads // heads * length,) if is_static(length) else (query_heads // heads, length)
+    return hlo.reshape(x, (*batch, heads, *rows, features))
 
 
-def _ungrouped(x: Value) -> Value:
-    return hlo.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]))
+def _per_query(x: Value, y: Value, axis: int) -> Value:
+    """Contract the last axis of `x`, which has a row for each query, with an axis of keys or values."""
+    rows = _grouped(x, y.shape[-3])
+    product = hlo.dot(rows, y, ([rows.rank - 1], [axis % y.rank]), (range(y.rank - 2),) * 2)
+    return hlo.reshape(product, (*x.shape[:-1], product.shape[-1]))
+
+
+def _over_queries(x: Value, y: Value, heads: Dim) -> Value:
+    x, y = _grouped(x, heads), _grouped(y, heads)
+    return hlo.dot(x, y, (range(2, x.rank - 1),) * 2, ((0, 1), (0, 1)))
 
 
 def _unrepeated(x: Value) -> Value:
@@ -48,11 +59,11 @@ def _unrepeated(x: Value) -> Value:
     return hlo.squeeze(copies.origin[1], [2])
 
 
-def _grouped_masks(mask: Value | None, query: Value, key: Value) -> list[Value]:
+def _masks(mask: Value | None, query: Value) -> list[Value]:
     if mask is None:
         return []
     mask = hlo.reshape(mask, (*[1] * (4 - mask.rank), *mask.shape)).to(query.dtype)
-    return [_grouped(hlo.broadcast(mask, replaced(mask.shape, 2, query.shape[2])), key)]
+    return [hlo.broadcast(mask, replaced(mask.shape, POSITION, query.shape[POSITION]))]
 
 
 def _scale(query: Value, scale: Scalar | None) -> Value:
@@ -65,7 +76,7 @@ def _scale(query: Value, scale: Scalar | None) -> Value:
 
 
 def _scores(query: Value, key: Value, masks: Sequence[Value], is_causal: bool, first: Value | int) -> Value:
-    scores = hlo.dot(query, key, ([4], [3]), _HEADS)
+    scores = _per_query(query, key, -1)
     for mask in masks:
         scores = scores + mask
     if is_causal:
@@ -126,19 +137,23 @@ def attention(
     def block(
         first: Value | int, rows: Sequence[Value], _: Sequence[Value]
     ) -> tuple[list[Value], list[Value]]:
-        scores = _scores(rows[0], key, rows[1:], is_causal, first)
+        # XLA drops a batch of one from the products alone, which keeps it from fusing them with the rest.
+        single = [0] if query.shape[0] == 1 else []
+        keys, values, queries, *masks = (hlo.squeeze(x, single) for x in (key, value, *rows))
+        scores, last = _scores(queries, keys, masks, is_causal, first), [queries.rank - 1]
         # A row with every key masked has weights of 0, and so a result of 0. Any other sums to 1 or more.
-        top = hlo.reduce(scores, hlo.maximum, lowest, [4], keepdim=True)
+        top = hlo.reduce(scores, hlo.maximum, lowest, last, keepdim=True)
         weights = hlo.exp(scores - top)
-        total = hlo.sum(weights, [4], keepdim=True)
-        result = hlo.dot(weights, value, ([4], [2]), _HEADS) / hlo.maximum(total, 1)
-        return [result, hlo.squeeze(hlo.where(hlo.eq(total, 0), 0, top + hlo.log(total)), [4])], []
+        total = hlo.sum(weights, last, keepdim=True)
+        result = _per_query(weights, values, -2) / hlo.maximum(total, 1)
+        logsumexp = hlo.where(hlo.eq(total, 0), 0, top + hlo.log(total))
+        shape = rows[0].shape[:-1]
+        return [hlo.reshape(result, (*shape, value.shape[-1])), hlo.reshape(logsumexp, shape)], []
 
-    scaled = _grouped(query * _scale(query, scale), key)
-    shape = scaled.shape[:-1]
+    shape = query.shape[:-1]
     zeros = [hlo.full(b, (*shape, value.shape[-1]), 0, query.dtype), hlo.full(b, shape, 0, query.dtype)]
-    rows = [scaled, *_grouped_masks(attn_mask, query, key)]
-    return list(map(_ungrouped, _in_blocks(block, rows, key.shape[2], zeros)))
+    rows = [query * _scale(query, scale), *_masks(attn_mask, query)]
+    return _in_blocks(block, rows, key.shape[POSITION], zeros)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, widen=True, unless=_has_dropout)
@@ -159,17 +174,14 @@ def attention_backward(
     ) -> tuple[list[Value], list[Value]]:
         scaled, grad, logsumexp, expected, *masks = rows
         weights = hlo.exp(_scores(scaled, key, masks, is_causal, first) - logsumexp)
-        of_scores = weights * (hlo.dot(grad, value, ([4], [3]), _HEADS) - expected)
-        queries = ([2, POSITION], [2, POSITION])
-        of_key, of_value = (
-            hlo.dot(of_scores, scaled, queries, _HEADS),
-            hlo.dot(weights, grad, queries, _HEADS),
-        )
-        return [hlo.dot(of_scores, key, ([4], [2]), _HEADS)], [totals[0] + of_key, totals[1] + of_value]
+        of_scores = weights * (_per_query(grad, value, -1) - expected)
+        of_key = totals[0] + _over_queries(of_scores, scaled, key.shape[1])
+        of_value = totals[1] + _over_queries(weights, grad, value.shape[1])
+        return [_per_query(of_scores, key, -2)], [of_key, of_value]
 
     factor = _scale(query, scale)
     rows = [query * factor, grad, hlo.unsqueeze(logsumexp, 3), hlo.sum(grad * result, [3], keepdim=True)]
-    rows = [_grouped(x, key) for x in rows] + _grouped_masks(attn_mask, query, key)
-    zeros = [hlo.full_like(x, 0) for x in (rows[0], key, value)]
-    of_query, of_key, of_value = _in_blocks(block, rows, key.shape[2], zeros[:1], zeros[1:])
-    return [_ungrouped(of_query) * factor, of_key, of_value]
+    rows += _masks(attn_mask, query)
+    zeros = [hlo.full_like(x, 0) for x in (query, key, value)]
+    of_query, of_key, of_value = _in_blocks(block, rows, key.shape[POSITION], zeros[:1], zeros[1:])
+    return [of_query * factor, of_key, of_value]

@@ -59,6 +59,14 @@ def test_nan_reaches_the_queries_that_see_it():
     assert_lowered(attend, query, key, value, **CLOSE)
 
 
+@pytest.mark.usefixtures("blocks")
+def test_a_batch_of_one():
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, enable_gqa=True)
+
+    assert_gradients_lowered(attend, *(x[:1] for x in heads(key_heads=2)), mask(11, 13), **CLOSE)
+
+
 def test_bfloat16():
     operands = [x.bfloat16() for x in heads()]
     assert_lowered(lambda *xs: F.scaled_dot_product_attention(*xs), *operands, rtol=0.02, atol=0.02)
