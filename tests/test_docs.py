@@ -38,6 +38,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     from torch_disc.lowering import decompositions, registry
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     module = types.ModuleType(f"example_{page.stem.replace('-', '_')}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     found = list(examples(page))
