@@ -20,7 +20,8 @@ def recurrence(x, w):
         state = (state @ w + row).tanh()
         return state, state * 2
 
-    last, history = scan(step, x.new_zeros(w.shape[0]), x)
+    # torch 2.11 drops the carry's gradient unless the first carry requires one.
+    last, history = scan(step, w[0] * 0, x)
     return history + last
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import linalg
+from torch._higher_order_ops.effects import has_effects
 
 from support import assert_gradients_lowered, assert_lowered, assert_same_error, joined
 
@@ -43,5 +44,9 @@ def test_info_names_the_first_minor_that_is_not_positive():
     assert info.tolist() == [0, 3, 1, 4]
 
 
+@pytest.mark.skipif(
+    not has_effects(torch.ops.aten._linalg_check_errors.default),
+    reason="this torch drops the check while tracing",
+)
 def test_an_indefinite_matrix_raises():
     assert_same_error(lambda a: linalg.cholesky(a), (positive_definite(),), (-positive_definite(),))
