@@ -99,10 +99,10 @@ def test_weight_mapped_from_a_checkpoint_moves_once(tmp_path, modified):
         assert_same(compiled(x), x @ original.t())
         model.weight.data.neg_()
         assert_same(compiled(x), x @ -original.t())
-    # torch 2.11 cannot move a storage that has views.
-    assert change.input_copies == (0 if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else 2)
+    moved = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot, as the weight has views
+    assert change.input_copies == (0 if moved else 2)
     assert_same(row, -original[1])
-    assert_same(torch.from_numpy(array), original)
+    assert_same(torch.from_numpy(array), original if moved else -original)
 
 
 def test_weight_in_shared_memory_stays_shared(tmp_path):
