@@ -27,7 +27,7 @@ def worth_storing(graph: Graph) -> set[Var]:
     readers: dict[Var, list[Node | None]] = defaultdict(list)  # through views; None is the caller
     for var in leaves(graph.outputs, Var):
         readers[var].append(None)
-    stored = set()
+    stored: set[Var] = set()
     for node in reversed(graph.nodes):
         for var in node.inputs:
             readers[var] += [r for view in node.outputs for r in readers[view]] if node.is_view else [node]

@@ -37,6 +37,13 @@ def _suits_winograd(x: Value, kernel_shape: Shape, window: Window) -> bool:
 
 
 def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
+    is_tiling = groups == 1 and window.volume > 1 and window.stride == window.size == window.spans
+    if (
+        is_tiling
+        and "convolution_by_products" in x.builder.capabilities.traits
+        and is_static(*x.shape, *kernel.shape)
+    ):
+        return direct.by_tiles(x, kernel, window)
     if not _by_products(x, kernel.shape, window):
         return direct.native(x, kernel, window, groups)
     if groups > 1:

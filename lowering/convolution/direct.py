@@ -9,7 +9,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.products import FEW_ROWS, LANES, left_product, matrix_product
-from torch_disc.lowering.shapes import Shape, is_static, numel
+from torch_disc.lowering.shapes import Dim, Shape, is_static, numel
 from torch_disc.lowering.windows import Window
 
 
@@ -50,6 +50,19 @@ def pointwise(x: Value, kernel: Value, window: Window) -> Value:
     return channels_first(hlo.reshape(matrix_product(rows, weight), (*pixels.shape[:-1], weight.shape[1])))
 
 
+def by_tiles(x: Value, kernel: Value, window: Window) -> Value:
+    """Windows that lie side by side, as in a vision transformer, are the rows of a linear layer."""
+    x, pairs = window.padded(x, 0), list(zip(window.counts, window.size, strict=True))
+    for axis, (count, size) in enumerate(pairs, 2):
+        x = hlo.slice(x, axis, 0, count * size)
+    split = hlo.reshape(x, (*x.shape[:2], *(length for pair in pairs for length in pair)))
+    tiles = hlo.transpose(split, (0, *range(2, split.rank, 2), *range(1, split.rank, 2)))
+    depth, pixels = numel(kernel.shape[1:]), (x.shape[0], *window.counts)
+    weight = hlo.transpose(hlo.reshape(kernel, (kernel.shape[0], depth)), (1, 0))
+    product = matrix_product(hlo.reshape(tiles, (numel(pixels), depth)), weight)
+    return channels_first(hlo.reshape(product, (*pixels, kernel.shape[0])))
+
+
 def depthwise(x: Value, kernel: Value, window: Window) -> Value:
     """One input channel for each output: a sum of shifted copies, which fuses into a single loop."""
     outputs, padded = kernel.shape[0], window.padded(in_channels_last(repeated(x, kernel.shape[0])), 0)
@@ -62,7 +75,7 @@ def depthwise(x: Value, kernel: Value, window: Window) -> Value:
     return functools.reduce(hlo.add, terms)
 
 
-def repeated(x: Value, channels: int) -> Value:
+def repeated(x: Value, channels: Dim) -> Value:
     """Repeat each channel until there are `channels`."""
     if x.shape[1] == channels:
         return x

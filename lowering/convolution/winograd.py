@@ -112,7 +112,7 @@ def _transform_input(padded: Value, tiles: tuple[int, ...]) -> Value:
     pixels = hlo.reshape(padded, (batch * height * width, channels))
 
     def read(rows: list[int], columns: list[int]) -> Value:
-        offsets = np.add.outer(np.multiply(rows, width), columns).reshape(16, 1)
+        offsets = np.add.outer(np.multiply(rows, int(width)), columns).reshape(16, 1)
         return hlo.gather(pixels, [hlo.barrier(corners + b.constant(offsets, torch.int32))], [0])
 
     row_sign, column_sign = (

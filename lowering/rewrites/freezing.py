@@ -101,9 +101,8 @@ def _prepare_convolutions(
                 and (norm or _order(node)[0])
             ):
                 order = _order(node)
-                new = _stored_like(kernel, kernel.tensor.shape, order), None
-                if norm or bias:
-                    new = new[0], _stored_like(kernel, kernel.tensor.shape[:1], (0,))
+                new_bias = _stored_like(kernel, kernel.tensor.shape[:1], (0,)) if norm or bias else None
+                new = _stored_like(kernel, kernel.tensor.shape, order), new_bias
                 statistics = (*norm.args[1:5], norm.arguments["eps"]) if norm else ()
                 early.append(Node(_prepare_kernel, (order, kernel, bias, *statistics), {}, new, node.source))
                 node = dataclasses.replace(
@@ -119,7 +118,13 @@ def _order(convolution: Node) -> tuple[int, ...]:
     """Window first, except where the kernel is read as a matrix with a row for each output."""
     kernel, result = convolution.args[1].tensor.shape, convolution.result.tensor.shape
     pixels = numel((result[0], *result[2:]))
-    if numel(kernel[2:]) == 1 or not is_static(pixels, *kernel) or (pixels <= kernel[0] and kernel[1] > 1):
+    is_tiling = tuple(convolution.arguments["stride"]) == kernel[2:]
+    if (
+        is_tiling
+        or numel(kernel[2:]) == 1
+        or not is_static(pixels, *kernel)
+        or (pixels <= kernel[0] and kernel[1] > 1)
+    ):
         return tuple(range(len(kernel)))
     return (*range(2, len(kernel)), 1, 0)
 
