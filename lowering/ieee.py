@@ -115,5 +115,5 @@ def divide(x: Value, y: Value) -> Value:
 
 
 def atan2(y: Value, x: Value) -> Value:
-    """XLA turns atan2(y, 1) into an arctangent of its own, which is wrong in 512-bit vectors (jaxlib 0.10)."""
+    """XLA turns atan2(y, 1) into its own arctangent, which is wrong in 512-bit vectors (jaxlib 0.10)."""
     return hlo.atan2(y, hlo.where(hlo.eq(y, y), x, math.nan))

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_disc.buckets import bucket
 
 ENTRIES = {entry.full_name: entry for entry in op_db}
 
@@ -56,7 +58,14 @@ def samples(entry, sweep, limit=None, seed=0):
         found = _on_edge_values(entry, sweep.dtype, found)
     numbers = list(range(len(found)))
     random.Random(f"{entry.full_name} {sweep} {seed}").shuffle(numbers)
+    if sweep.dynamic:
+        numbers.sort(key=lambda i: not _gets_padded(found[i]))
     return {i: found[i].noncontiguous() if sweep.noncontiguous else found[i] for i in sorted(numbers[:limit])}
+
+
+def _gets_padded(sample):
+    tensors = [x for x in tree_leaves((sample.input, sample.args)) if isinstance(x, torch.Tensor)]
+    return any(size < bucket(size)[1] for x in tensors if x.numel() for size in x.shape)
 
 
 def _on_edge_values(entry, dtype, ordinary):

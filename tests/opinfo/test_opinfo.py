@@ -13,7 +13,15 @@ COMPILED_AT_LEAST = 520
 WEIGHTS = dict.fromkeys(SWEEPS, 2) | {"float32": 4, "gradients": 4, "dynamic": 1}
 
 # Rules that neither the draw below nor a rule's own test is sure to reach.
-PINNED = []
+_FUNCTIONAL_GRADIENTS = "gelu silu nll_loss layer_norm batch_norm avg_pool2d avg_pool3d pad.replicate"
+PINNED = [
+    *((name, "float32", 3) for name in ("addcdiv", "cholesky_solve", "fmin", "log2", "median", "take")),
+    *((name, "float32", 3) for name in ("nonzero_static", "repeat_interleave")),
+    *((name, "gradients", 3) for name in ("sigmoid", "cdist", "masked_scatter", "view_as_complex")),
+    *((name, "gradients", 1) for name in ("grid_sampler_2d", "grid_sampler_3d", "_upsample_bilinear2d_aa")),
+    *((f"nn.functional.{name}", "gradients", 3) for name in _FUNCTIONAL_GRADIENTS.split()),
+    ("conj_physical", "complex64", 1),
+]
 
 verdict_on = functools.cache(judge)
 
