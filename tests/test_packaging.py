@@ -12,11 +12,12 @@ ROOT = Path(__file__).parent.parent
 SOURCES = ("torch_disc", "lowering", "runtime")
 
 USE = """
-import site, sys
+import sys
 sys.path[:0] = sys.argv[1:]  # without their .pth files, so the editable install is out of reach
 import torch
 x = torch.arange(4.0)
-assert torch.equal(torch.compile(lambda x: x * 2 + 1, backend="disc", options={"fallback": False})(x), x * 2 + 1)
+compiled = torch.compile(lambda x: x * 2 + 1, backend="disc", options={"fallback": False})
+assert torch.equal(compiled(x), x * 2 + 1)
 assert "jax" not in sys.modules
 import torch_disc
 assert torch_disc.__file__.startswith(sys.argv[1])

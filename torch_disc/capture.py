@@ -79,7 +79,7 @@ def _symbolic_floats() -> Iterator[None]:
     Dynamo's compile lock keeps other backends from seeing the change.
     """
     original = graph_compile.tensorify_python_scalars
-    graph_compile.tensorify_python_scalars = lambda *_: None  # type: ignore[assignment]
+    graph_compile.tensorify_python_scalars = lambda *_: None
     try:
         yield
     finally:

@@ -210,7 +210,8 @@ def account(decisions: Mapping[Node, Decision], options: Options) -> None:
         if decision.kind is Kind.FALLBACK and not options.fallback:
             raise UnsupportedError(
                 f"{node.name} {decision.reason} ({node.where}).\n"
-                'Remove options={"fallback": False} to run it in PyTorch, or register a lowering: docs/extending.md.'
+                'Remove options={"fallback": False} to run it in PyTorch, '
+                "or register a lowering: docs/extending.md."
             )
         if decision.kind in (Kind.FALLBACK, Kind.LIBRARY):
             tally(f"{decision.kind.value}_ops", node.name)

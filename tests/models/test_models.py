@@ -1,4 +1,4 @@
-"""Whole models. The small ones have the real checkpoints' architectures, and are loaded from files like them."""
+"""Whole models. The small ones have the checkpoints' architectures, and are loaded from files too."""
 
 import copy
 
