@@ -54,7 +54,10 @@ def left_product(weight: Value, columns: Value) -> Value:
     count = columns.shape[1]
     # XLA has its own, slower code for a single column.
     extra = 1 if count == 1 else 0 if count < LANES else -count % LANES
-    columns = hlo.materialize(hlo.pad(columns, 0, (0, 0), (0, extra)))
+    if extra:
+        columns = hlo.materialize(hlo.pad(hlo.barrier(columns), 0, (0, 0), (0, extra)), moved=True)
+    else:
+        columns = hlo.materialize(columns)
     # Without the barrier XLA folds a later transposition in, by swapping the operands back.
     return hlo.slice(hlo.barrier(widened_dot(weight, columns, ([1], [0]))), 1, 0, count)
 

@@ -9,7 +9,7 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.products import FEW_ROWS, LANES, left_product, matrix_product
-from torch_disc.lowering.shapes import Dim, Shape, is_static, numel
+from torch_disc.lowering.shapes import Dim, Shape, inverse, is_static, numel
 from torch_disc.lowering.windows import Window
 
 
@@ -36,7 +36,9 @@ def native(
     if "row_major_kernels" not in x.builder.capabilities.traits:
         return window.cropped(hlo.convolution(x, kernel, (range(x.rank),) * 3, *geometry))
     last = (0, x.rank - 1, *range(1, x.rank - 1))
-    result = hlo.convolution(channels_last(x), kernel, (last, range(x.rank), last), *geometry)
+    order = hlo.memory_order(kernel) or range(x.rank)
+    axes = last, inverse(order), last
+    result = hlo.convolution(channels_last(x), hlo.transpose(kernel, order), axes, *geometry)
     return window.cropped(channels_first(result))
 
 
@@ -131,7 +133,7 @@ def by_patches(x: Value, kernel: Value, window: Window) -> Value:
     places = hlo.materialize(hlo.pad(_places(b, planes.shape[1:], window), 0, (0, 0), (0, -pixels % LANES)))
     patches = hlo.take(hlo.reshape(planes, (channels, numel(planes.shape[1:]))), places, 1)
     depth = channels * window.volume
-    columns = hlo.reshape(hlo.materialize(patches), (depth, places.shape[1]))
+    columns = hlo.reshape(hlo.materialize(patches, moved=True), (depth, places.shape[1]))
     product = hlo.slice(left_product(hlo.reshape(kernel, (outputs, depth)), columns), 1, 0, pixels)
     result = hlo.moveaxis(hlo.reshape(product, (outputs, batch, *window.counts)), 0, 1)
     return result if pixels <= FEW_ROWS else in_channels_last(result)

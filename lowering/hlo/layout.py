@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from torch_disc.lowering.builder import Value
 from torch_disc.lowering.hlo.creation import broadcast
-from torch_disc.lowering.shapes import inverse, is_static
+from torch_disc.lowering.shapes import inverse, is_static, numel
 
 __all__ = ["barrier", "materialize", "memory_order", "transpose", "untranspose"]
 
@@ -55,8 +55,12 @@ def barrier(x: Value) -> Value:
     return b.emit("optimization_barrier", [x], x.dtype, x.shape)
 
 
-def materialize(x: Value) -> Value:
-    """Store `x` row-major. A mere barrier lets XLA keep another layout, and read it with strides."""
+def materialize(x: Value, moved: bool = False) -> Value:
+    """Store `x` row-major. A mere barrier lets XLA keep another layout, and read it with strides.
+
+    moved: `x` only rearranges stored elements. One flat loop then does it, which would be too slow
+    for arithmetic, but spares XLA's detour through another layout.
+    """
     b = x.builder
     stored = b.stored_shape(x.shape)
     if (
@@ -65,6 +69,6 @@ def materialize(x: Value) -> Value:
         or b.opaque_true is not None
     ):
         return x
-    computed = b.emit("optimization_barrier", [x], x.dtype, stored)
-    flat = barrier(b.emit("reshape", [computed], x.dtype, (computed.numel,)))  # has only one layout
+    computed = x if moved else b.emit("optimization_barrier", [x], x.dtype, stored)
+    flat = barrier(b.emit("reshape", [computed], x.dtype, (numel(stored),)))  # has only one layout
     return b.emit("reshape", [flat], x.dtype, x.shape)
