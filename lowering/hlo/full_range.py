@@ -23,8 +23,28 @@ def _is_negative(x: Value) -> Value:
     return (x < 0) | (1 / x < 0)
 
 
+def _wide_log(x: Value) -> Value:
+    """In float64, from arithmetic alone: split off the nearest power of two, and sum atanh's series."""
+    twos = hlo.floor(hlo.log(x) / math.log(2) + 0.5).to(torch.int64)
+    rest = x.to(torch.float64) * hlo.bitcast(hlo.shift_left(1023 - twos, 52), torch.float64)
+    ratio = (rest - 1) / (rest + 1)
+    series = hlo.full_like(ratio, 0)
+    for degree in range(13, 0, -2):
+        series = series * ratio * ratio + 2 / degree
+    return twos.to(torch.float64) * math.log(2) + ratio * series
+
+
+def _positive_power(x: Value, y: Value) -> Value:
+    """Corrects for the rounding of exp's argument, which would cost up to 90 ulps."""
+    exponent = y.to(torch.float64) * _wide_log(x)
+    rounded = exponent.to(x.dtype)
+    precise = hlo.exp(rounded) * (1 + exponent - rounded.to(torch.float64)).to(x.dtype)
+    is_ordinary = (x >= torch.finfo(x.dtype).tiny) & (x < math.inf) & (hlo.abs(rounded) < 100)
+    return hlo.where(is_ordinary, precise, _native("power", x, y))
+
+
 def _power(x: Value, y: Value) -> Value:
-    result, whole = _native("power", hlo.abs(x), y), hlo.eq(hlo.floor(y), y)
+    result, whole = _positive_power(hlo.abs(x), y), hlo.eq(hlo.floor(y), y)
     odd = whole & hlo.ne(hlo.floor(y / 2) * 2, y)
     result = hlo.where(odd & _is_negative(x), -result, result)
     result = hlo.where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)

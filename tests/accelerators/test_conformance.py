@@ -82,6 +82,7 @@ def test_functions_hold_over_their_whole_range(target):
 
     values = torch.tensor([0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, 1e5, torch.inf, -torch.inf, torch.nan])
     check(target, function, values[:, None], values[None], rtol=1e-5, atol=1e-6)
+    check(target, torch.pow, torch.rand(200) * 9 + 0.2, torch.rand(200) * 70 - 35, rtol=1e-6, atol=0)
 
 
 def test_reductions_and_scans(target):
