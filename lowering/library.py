@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 LONG_ATTENTION = 512  # queries and keys
 ATTENTION_FLOPS = 5e8
-SORTED_ELEMENTS = 1 << 16
+SORTED_ELEMENTS = 1 << 20
 
 _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,

@@ -25,7 +25,7 @@ def test_activations_are_saved_channels_last():
 @pytest.mark.parametrize("fallback", [True, False])
 def test_library_calls_are_counted_apart_and_need_fallback(fallback):
     def attend_and_sort(x):
-        return F.scaled_dot_product_attention(x * 2, x, x, is_causal=True).sort(-1).values
+        return F.scaled_dot_product_attention(x * 2, x, x, is_causal=True).repeat(8, 1, 1, 1).sort(-1).values
 
     x = torch.randn(1, 2, 1024, 64) / 4
     with counting() as change:
