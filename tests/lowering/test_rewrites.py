@@ -31,7 +31,8 @@ def test_library_calls_are_counted_apart_and_need_fallback(fallback):
     with counting() as change:
         assert_same(compile_whole(attend_and_sort, fallback=fallback)(x), attend_and_sort(x))
     expected = {"aten._scaled_dot_product_flash_attention_for_cpu": 1, "aten.sort": 1} if fallback else {}
-    assert change.library_ops == expected and not change.fallback_ops and change.executions == 1
+    assert change.library_ops == expected and not change.fallback_ops
+    assert change.executions == (2 if fallback else 1)  # the product and the repeat, apart or together
 
 
 @pytest.fixture
