@@ -13,7 +13,8 @@ from torch_disc.lowering.shapes import broadcast_shapes
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-@lowers(aten.fmod.Tensor, aten.fmod.Scalar, prims.fmod.default, pointwise=Promote.DEFAULT)
+# Unlike a quotient, a remainder rounds a Python number to the tensor's type first.
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar, prims.fmod.default, pointwise=Promote.OPERANDS)
 def fmod(x: Value, y: Value) -> Value:
     _check_divisor(y)
     return hlo.remainder(x, y)
@@ -37,7 +38,7 @@ def _rounded_up(rest: Value, y: Value) -> Value:
     aten.remainder.Scalar,
     aten.remainder.Scalar_Tensor,
     prims.remainder.default,
-    pointwise=Promote.DEFAULT,
+    pointwise=Promote.OPERANDS,
 )
 def remainder(x: Value, y: Value) -> Value:
     rest = fmod(x, y)

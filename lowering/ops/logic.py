@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -24,6 +26,7 @@ def _shift_right(x: Value, count: Value) -> Value:
     return (hlo.shift_right_arithmetic if x.dtype.is_signed else hlo.shift_right_logical)(x, count)
 
 
+_function: Callable[..., Value]
 for _op, _function in {
     aten.bitwise_and: hlo.and_,
     aten.bitwise_or: hlo.or_,
@@ -36,7 +39,7 @@ for _op, _function in {
     _overloads = {"Tensor", "Scalar", "Tensor_Scalar", "Scalar_Tensor"}.intersection(_op.overloads())
     lowers(*(getattr(_op, name) for name in _overloads), pointwise=Promote.DEFAULT)(_function)
 
-for _op, _function in {
+_PLAIN: dict[Any, Callable[..., Value]] = {
     prims.bitwise_and: hlo.and_,
     prims.bitwise_or: hlo.or_,
     prims.bitwise_xor: hlo.xor,
@@ -51,7 +54,8 @@ for _op, _function in {
     aten.minimum: hlo.minimum,
     prims.maximum: hlo.maximum,
     prims.minimum: hlo.minimum,
-}.items():
+}
+for _op, _function in _PLAIN.items():
     lowers(_op.default, pointwise=Promote.DEFAULT)(_function)
 
 

@@ -172,7 +172,8 @@ def _factory(op: Any, sample: Callable[..., Any], default_dtype: torch.dtype | N
     def make(*args: Any, generator: Any = None, **options: Any) -> Any:
         if options.get("pin_memory"):
             return NotImplemented
-        like = torch.empty(args[-1], **options | {"dtype": options.get("dtype") or default_dtype})
+        options["dtype"] = options.get("dtype") or default_dtype
+        like = torch.empty(args[-1], **options)
         return sample(like, *args[:-1], generator=generator)
 
 

@@ -20,6 +20,10 @@ TOLERANCES = {}
 # (entry, sweep or None for all) -> reason
 SKIPS = {
     **{
+        (name, "noncontiguous"): "a sparse operand has no strides"
+        for name in ("sparse.sampled_addmm", "sparse.mm.reduce")
+    },
+    **{
         ("special.zeta", sweep): "eager gives NaN for huge and infinite arguments, where the limit is 0"
         for sweep in ("edges", "float64-edges")
     },

@@ -87,3 +87,11 @@ def test_integer_linspace_lands_on_eagers_side_of_each_whole_number():
         (3, 999, 250),
     ]
     assert_lowered(lambda: [torch.linspace(*case, dtype=torch.int64) for case in cases])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_remainders_and_quotients_of_a_python_number(dtype):
+    def divide(x):
+        return x % 0.3, x.fmod(0.3), 0.9 % x, x // 0.3, x.div(0.3, rounding_mode="trunc")
+
+    assert_lowered(divide, torch.tensor([0.1, 0.3, -0.3, 0.6, 0.9, 3, -30]).to(dtype))
