@@ -34,7 +34,7 @@ jaxlib {jaxlib} and XLA on an {machine} CPU. CUDA has not been run.
 - **Compiled**: captured whole and run with `fallback=False`. An entry that only makes views runs no code.
 - **Fallback**: right, with some op in PyTorch. **Graph break**: right, but Dynamo cannot capture it whole.
 - **Skipped**: listed under Exceptions, or eager refuses every sample. **Failed**: wrong, or a crash.
-- **Samples** counts those compared. An entry that was not run on all its samples got a seeded choice of
+- **Samples** counts those compared. A **known complete** entry had no more. The rest got a seeded choice of
   them, and a sample left out may need a fallback that the others do not. {excused} more samples
   were left out because they fail under `aot_eager` too.
 
@@ -111,7 +111,7 @@ def _summary(verdicts):
         depth = sum(verdict.is_complete for verdict in done), sum(verdict.samples for verdict in done)
         run = f"{len(done)} of {len(applicable)}"
         rows.append([f"`{name}`", sweep.description, run, *depth, *(counts[status] for status in statuses)])
-    header = ["Sweep", "Inputs", "Entries run", "On all samples", "Samples", *map(str.capitalize, statuses)]
+    header = ["Sweep", "Inputs", "Entries run", "Known complete", "Samples", *map(str.capitalize, statuses)]
     return _table(header, rows)
 
 
