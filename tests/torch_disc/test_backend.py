@@ -256,6 +256,8 @@ def test_inference_mode():
         assert_same(compile_whole(model)(x), model(x))
 
 
+# Restores a setting that torch 2.11 leaves changed when `dynamic=True` calls overlap.
+@torch._dynamo.config.patch(assume_static_by_default=True)
 def test_several_threads():
     model = nn.Sequential(nn.Linear(32, 32), nn.Tanh()).requires_grad_(False)
     compiled = torch.compile(model, backend="disc", dynamic=True)

@@ -30,6 +30,7 @@ def test_gradients():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated:UserWarning")
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "cholesky"), reason="torch 2.14 has no torch.cholesky")
 def test_older_spellings():
     def function(a, b):
         return torch.cholesky(a, upper=True), *torch.triangular_solve(b, a, transpose=True)
