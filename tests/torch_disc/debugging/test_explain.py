@@ -9,6 +9,7 @@ from torch import nn
 
 import torch_disc
 from support import counting
+from torch_disc.lowering.library import SORTED_ELEMENTS
 
 
 def function(x):
@@ -124,7 +125,7 @@ def test_a_compiled_model_keeps_its_options(how):
 
 
 def test_a_library_call_is_told_from_a_fallback():
-    report = torch_disc.explain(lambda x: (x + 1).sort(), torch.randn(1 << 16))
+    report = torch_disc.explain(lambda x: (x + 1).sort(), torch.randn(SORTED_ELEMENTS))
     (call,) = report.library_calls
     assert (call.op, call.file, report.fallbacks) == ("aten.sort", __file__, [])
     assert "library    aten.sort is faster in ATen" in str(report)
