@@ -11,12 +11,13 @@ from jaxlib.mlir import ir
 
 from torch_disc.errors import CompileError
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.graph import Graph, Node, TensorType, Var, leaves, map_leaves
-from torch_disc.lowering.ordering import waits
+from torch_disc.lowering.forms.ordering import waits
+from torch_disc.lowering.forms.storing import worth_storing
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var, leaves, map_leaves
+from torch_disc.lowering.ir.shapes import NeedsStaticSizes, is_static
 from torch_disc.lowering.registry import rules
-from torch_disc.lowering.shapes import NeedsStaticSizes, is_static
-from torch_disc.lowering.storing import worth_storing
+from torch_disc.traits import Trait
 
 
 def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
@@ -28,8 +29,8 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
     def read(argument: Any) -> Any:
         return values[argument] if isinstance(argument, Var) else b.specialize(argument)
 
-    stored = worth_storing(graph) if "duplicates_producers" in b.capabilities.traits else set()
-    ties = waits(graph) if "defers_results" in b.capabilities.traits else {}
+    stored = worth_storing(graph) if Trait.DUPLICATES_PRODUCERS in b.capabilities.traits else set()
+    ties = waits(graph) if Trait.DEFERS_RESULTS in b.capabilities.traits else {}
     outer = b.where
     for node in graph.nodes:
         b.pause()

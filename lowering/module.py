@@ -12,12 +12,12 @@ from jaxlib.mlir import ir
 from torch_disc.counters import count
 from torch_disc.errors import CompileError
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Sizes, Type, Value
-from torch_disc.lowering.context import mlir_context
 from torch_disc.lowering.emit import emit_graph, specialized_type
-from torch_disc.lowering.graph import Graph, TensorType, Var
+from torch_disc.lowering.hlo.builder import Builder, Sizes, Type, Value
+from torch_disc.lowering.hlo.context import mlir_context
 from torch_disc.lowering.hlo.symbols import symbol_dtype
-from torch_disc.lowering.shapes import Size, inverse
+from torch_disc.lowering.ir.graph import Graph, TensorType, Var
+from torch_disc.lowering.ir.shapes import Size, inverse
 from torch_disc.specs import Capabilities, Program, TensorSpec
 
 

@@ -12,11 +12,14 @@ from typing import Any, TypeVar
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.dtypes import opmath
-from torch_disc.lowering.graph import Graph, Node, TensorType, leaves, map_leaves
-from torch_disc.lowering.shapes import Size
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.dtypes import opmath
+from torch_disc.lowering.ir.graph import Graph, Node, TensorType, leaves, map_leaves
+from torch_disc.lowering.ir.shapes import Size
 from torch_disc.specs import Capabilities
+from torch_disc.torch_private.operators import OpOverload
+from torch_disc.torch_private.references import promoted_dtype
+from torch_disc.traits import Feature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,7 +37,7 @@ class Rule:
     pointwise: Promote | None = None
     widen: bool = False
     unless: Callable[[Node], str | None] | None = None
-    needs: str | None = None
+    needs: Feature | None = None
 
     @functools.cached_property
     def _parameters(self) -> tuple[int | None, frozenset[str]]:
@@ -48,7 +51,7 @@ class Rule:
     def apply(self, b: Builder, node: Node, read: Callable[[Any], Any], out: Any) -> Any:
         """Call the function, given a way to read the node's arguments and its result's types."""
         count, names = self._parameters
-        if isinstance(node.op, torch._ops.OpOverload):
+        if isinstance(node.op, OpOverload):
             arguments = map_leaves(read, node.arguments)
             positional = [value for name, value in arguments.items() if name not in names][:count]
         else:
@@ -71,7 +74,7 @@ def lowers(
     pointwise: Promote | None = None,
     widen: bool = False,
     unless: Callable[[Node], str | None] | None = None,
-    needs: str | None = None,
+    needs: Feature | None = None,
 ) -> Callable[[F], F]:
     """Register a function as the rule for these overloads.
 
@@ -149,5 +152,4 @@ def common_dtype(operands: list[Any]) -> torch.dtype:
             return 1 if x.expr.is_integer else 1.0 if x.expr.is_real else True
         return x
 
-    promotion = torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
-    return torch._prims_common.elementwise_dtypes(*map(stand_in, operands), type_promotion_kind=promotion)[1]
+    return promoted_dtype(list(map(stand_in, operands)))

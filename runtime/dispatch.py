@@ -14,6 +14,7 @@ import torch
 from torch_disc.counters import count, totals
 from torch_disc.errors import DiscError
 from torch_disc.specs import Executable, Program, TensorSpec
+from torch_disc.traits import Trait
 
 # A compiler's buffer cannot be resized. Results this small are cheap to copy into one that can.
 RESIZABLE_BYTES = 16 * 1024
@@ -86,7 +87,7 @@ class Launcher:
     def _make_restorers(self, layouts: Sequence[Layout]) -> list[Callable[[torch.Tensor], torch.Tensor]]:
         pairs = zip(self._output_specs, layouts, strict=True)
         restorers = [_restorer(spec, layout, self._clones) for spec, layout in pairs]
-        if getattr(self.executable, "overwrites_inputs", False):
+        if getattr(self.executable, Trait.OVERWRITES_INPUTS, False):
             for i, _ in self.program.overwrites:
                 restorers[i] = _unchanged
         return restorers

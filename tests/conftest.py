@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -59,3 +60,12 @@ def no_structured_trace():
     trace = logging.getLogger("torch.__trace")
     trace.propagate, trace.handlers = True, []
     trace.setLevel(logging.WARNING)
+
+
+@pytest.fixture
+def restored_rules():
+    from torch_disc.lowering import registry
+    from torch_disc.lowering.frontend import decompositions
+
+    with mock.patch.dict(registry.rules()), mock.patch.dict(decompositions._OWN):
+        yield

@@ -35,7 +35,8 @@ def examples(page):
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.stem
 )
 def test_examples_run(page, tmp_path, monkeypatch):
-    from torch_disc.lowering import decompositions, registry
+    from torch_disc.lowering import registry
+    from torch_disc.lowering.frontend import decompositions
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LEAVES = ("torch_disc.errors", "torch_disc.specs", "torch_disc.counters", "torch_disc.settings")
+LEAVES = (
+    "torch_disc.errors",
+    "torch_disc.specs",
+    "torch_disc.counters",
+    "torch_disc.settings",
+    "torch_disc.traits",
+    "torch_disc.torch_private",
+)
 
 
 def imports(folder):
@@ -56,4 +63,4 @@ def test_one_module_calls_jaxlib():
         and not within(name, "jaxlib.version")
         and not (folder == "lowering" and within(name, "jaxlib.mlir"))
     }
-    assert callers == {"runtime/pjrt.py"}
+    assert callers == {"runtime/xla/pjrt.py", "runtime/xla/destinations.py"}

@@ -14,12 +14,12 @@ from torch_disc.counters import stats
 from torch_disc.errors import ConfigurationError, DiscError, DiscWarning, PlacementError, UnsupportedError
 
 if TYPE_CHECKING:
-    from torch_disc.ahead_of_time import precompile
-    from torch_disc.annotating import annotate
     from torch_disc.debugging.explain import explain
+    from torch_disc.execution.ahead_of_time import precompile
     from torch_disc.exporting.exporter import export
     from torch_disc.exporting.loader import load
-    from torch_disc.extending import register_decomposition, register_lowering
+    from torch_disc.lowering.frontend.extending import register_decomposition, register_lowering
+    from torch_disc.planning.annotating import annotate
     from torch_disc.runtime.accelerators import Accelerator, get_accelerator
     from torch_disc.runtime.accelerators.plugin import PjrtAccelerator
     from torch_disc.runtime.background import wait_for_compiles
@@ -33,14 +33,14 @@ _LAZY = {
     "Capabilities": "specs",
     "MemoryKind": "runtime.memory",
     "PjrtAccelerator": "runtime.accelerators.plugin",
-    "annotate": "annotating",
+    "annotate": "planning.annotating",
     "get_accelerator": "runtime.accelerators",
     "explain": "debugging.explain",
     "export": "exporting.exporter",
     "load": "exporting.loader",
-    "precompile": "ahead_of_time",
-    "register_decomposition": "extending",
-    "register_lowering": "extending",
+    "precompile": "execution.ahead_of_time",
+    "register_decomposition": "lowering.frontend.extending",
+    "register_lowering": "lowering.frontend.extending",
     "wait_for_compiles": "runtime.background",
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from torch_disc import events
-from torch_disc.capture import capture
+from torch_disc.capture.tracing import capture
 from torch_disc.options import Options
 
 

@@ -21,5 +21,9 @@ class CompileError(DiscError):
     """A compiler rejected a module."""
 
 
+class KernelError(CompileError):
+    """A generated kernel could not be built or loaded."""
+
+
 class DiscWarning(UserWarning):
     """The model still runs, but not in the way that was asked for."""

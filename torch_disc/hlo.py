@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_disc.lowering import hlo as _hlo
-from torch_disc.lowering.builder import Operand, Value
 from torch_disc.lowering.hlo import eq, exp, log, maximum, minimum, sqrt, tanh, where
-from torch_disc.lowering.shapes import Dim, numel
+from torch_disc.lowering.hlo.builder import Operand, Value
+from torch_disc.lowering.ir.shapes import Dim, numel
 
 __all__ = [
     "Value", "concatenate", "elementwise", "eq", "exp", "log", "matmul", "max", "maximum", "minimum",

@@ -20,6 +20,7 @@ class Options:
     compiler: str | None = None
     verify: bool = False
     freeze: bool = False
+    kernels: bool = True
     cache_dir: str | None = None
     force_fallback: frozenset[str] = frozenset()  # overloads, such as "aten.sin.default"
     mode: str = "default"
@@ -54,7 +55,7 @@ class Options:
 
 
 def _overload_names(ops: object) -> frozenset[str]:
-    from torch_disc.op_names import overloads  # imports torch
+    from torch_disc.lowering.frontend.op_names import overloads  # imports torch
 
     if not isinstance(ops, list | tuple | set | frozenset):
         raise ConfigurationError(f"The option 'force_fallback' is {ops!r}. Set it to a list of operators.")

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
+
+from torch_disc.errors import DiscWarning
+from torch_disc.traits import Defect, Feature, Trait
+
+E = TypeVar("E", bound=enum.StrEnum)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,15 @@ class Check:
 
 
 @dataclass(frozen=True)
+class KernelSpec:
+    """A generated kernel that a module calls."""
+
+    name: str  # the custom call's target
+    kind: str  # a class of `torch_disc.kernel_specs`
+    fields: str  # those of that class, as JSON
+
+
+@dataclass(frozen=True)
 class Program:
     """A verified StableHLO module, and how to call its `main`."""
 
@@ -48,6 +64,8 @@ class Program:
     checks: tuple[Check, ...] = ()
     # (output, input): that input is updated in place, unless a check fails, and is returned as that output.
     overwrites: tuple[tuple[int, int], ...] = ()
+    kernels: tuple[KernelSpec, ...] = ()  # each once, however often the module calls it
+    kernel_ops: tuple[str, ...] = ()  # the op, such as "aten.mm", behind each of those calls
 
 
 @dataclass(frozen=True)
@@ -78,8 +96,27 @@ class Capabilities:
     dtypes: frozenset[torch.dtype]
     unbounded_shapes: bool = False  # one executable takes any size, with no padding
     memory_kinds: frozenset[str] = frozenset({"device"})
-    missing: frozenset[str] = frozenset()  # features that rules ask for with `needs=`, such as "fft"
-    traits: frozenset[str] = frozenset()  # measured facts that choose between equivalent forms of an op
+    missing: frozenset[Feature] = frozenset()
+    traits: frozenset[Trait] = frozenset()
+    defects: frozenset[Defect] = frozenset()
+
+    def __post_init__(self) -> None:
+        """Members may be given by name, and a defect among the traits."""
+        misplaced = frozenset(Defect).intersection(self.traits)
+        vars(self).update(
+            missing=_members(Feature, self.missing),
+            traits=_members(Trait, frozenset(self.traits) - misplaced),
+            defects=_members(Defect, misplaced.union(self.defects)),
+        )
+
+
+def _members(kind: type[E], names: Iterable[str]) -> frozenset[E]:
+    known = {member.value: member for member in kind}
+    for name in sorted(set(names) - known.keys()):
+        # Not an error: a vendor's package may name what an earlier release had.
+        message = f"Ignoring the unknown {kind.__name__.lower()} {name!r}. Choose from: {', '.join(known)}."
+        warnings.warn(message, DiscWarning, stacklevel=4)
+    return frozenset(known[name] for name in names if name in known)
 
 
 class Executable(Protocol):

@@ -8,24 +8,27 @@ import torch
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Transposed, Value
 from torch_disc.lowering.hlo.creation import assume_shape, full
 from torch_disc.lowering.hlo.layout import transpose
 from torch_disc.lowering.hlo.movement import reshape
 from torch_disc.lowering.hlo.padding import fill_padding, require_static
 from torch_disc.lowering.hlo.reduction import window_count, window_padding
-from torch_disc.lowering.shapes import Dim, numel, without
+from torch_disc.lowering.ir.shapes import Dim, numel, without
+from torch_disc.traits import Trait
 
 __all__ = ["AxisPairs", "convolution", "dot"]
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 
 
-def _precision(x: Value, trait: str) -> ir.Attribute:
+def _precision(x: Value, trait: Trait) -> ir.Attribute:
     """DEFAULT lets a GPU round float32 operands to TF32. It costs a half type nothing."""
     is_half = x.dtype in (torch.float16, torch.bfloat16)
     level = (
-        "DEFAULT" if ("half_products" if is_half else trait) in x.builder.capabilities.traits else "HIGHEST"
+        "DEFAULT"
+        if (Trait.HALF_PRODUCTS if is_half else trait) in x.builder.capabilities.traits
+        else "HIGHEST"
     )
     return ir.ArrayAttr.get([stablehlo.PrecisionAttr.get(level)] * 2)
 
@@ -34,13 +37,13 @@ def _untransposed(
     x: Value, contract: Sequence[int], batch: Sequence[int]
 ) -> tuple[Value, list[int], list[int]]:
     """Read through a transposition that leaves the free axes in order."""
-    if x.origin[:1] == ("transpose",):
-        _, source, permutation = x.origin
+    if isinstance(x.origin, Transposed):
+        source, permutation = x.origin.source, x.origin.permutation
         free = [permutation[axis] for axis in range(x.rank) if axis not in (*contract, *batch)]
         # XLA would bring batch axes to the front itself, and transpose the matrices on the way.
         moves_batch = any(permutation[axis] != axis for axis in batch)
         if free == sorted(free) and not (
-            moves_batch and "row_major_kernels" in x.builder.capabilities.traits
+            moves_batch and Trait.ROW_MAJOR_KERNELS in x.builder.capabilities.traits
         ):
             return source, [permutation[axis] for axis in contract], [permutation[axis] for axis in batch]
     return x, list(contract), list(batch)
@@ -64,7 +67,7 @@ def dot(
     )
     if 0 in x.shape or 0 in y.shape:
         return full(b, shape, 0, dtype or x.dtype)
-    if "matrix_dots" in b.capabilities.traits and b.is_unbounded(*x.shape, *y.shape):
+    if Trait.MATRIX_DOTS in b.capabilities.traits and b.is_unbounded(*x.shape, *y.shape):
         return reshape(_matrix_dot(x, y, (x_contract, y_contract), (x_batch, y_batch), dtype), shape)
     return _dot_general(x, y, (x_contract, y_contract), (x_batch, y_batch), dtype or x.dtype, shape)
 
@@ -99,7 +102,7 @@ def _dot_general(
     )
     # Both sides, since zero times a NaN in the padding is NaN.
     operands = [fill_padding(x, x_contract, 0), fill_padding(y, y_contract, 0)]
-    precision = _precision(x, "tf32_matmul")
+    precision = _precision(x, Trait.TF32_MATMUL)
     return b.emit(
         "dot_general",
         operands,
@@ -157,6 +160,6 @@ def convolution(
         rhs_dilation=dilation,
         feature_group_count=feature_groups,
         batch_group_count=batch_groups,
-        precision_config=_precision(x, "tf32_convolution"),
+        precision_config=_precision(x, Trait.TF32_CONVOLUTION),
     )
     return assume_shape(result, result_shape(x.shape, kernel.shape))

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_disc.lowering.builder import Builder, Type, Value
+from torch_disc.lowering.hlo.builder import Builder, Type, Value
 from torch_disc.lowering.hlo.creation import assume_shape, scalar
 from torch_disc.lowering.hlo.elementwise import and_, eq, where
 from torch_disc.lowering.hlo.layout import barrier
 from torch_disc.lowering.hlo.reduction import reduce
-from torch_disc.lowering.shapes import Dim
+from torch_disc.lowering.ir.shapes import Dim
 from torch_disc.specs import Check
 
 __all__ = ["check", "cond", "for_loop", "while_loop"]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_disc.lowering.builder import Builder, Operand, Value
-from torch_disc.lowering.shapes import Dim, Scalar, Size
+from torch_disc.lowering.hlo.builder import Broadcast, Builder, Operand, Value
+from torch_disc.lowering.ir.shapes import Dim, Scalar, Size
 
 __all__ = [
     "assume_shape",
@@ -92,7 +92,7 @@ def broadcast_in_dim(x: Value, shape: Sequence[Dim], axes: Sequence[int]) -> Val
         return x
     if not b.is_unbounded(*shape):
         result = b.emit("broadcast_in_dim", [x], x.dtype, shape, broadcast_dimensions=axes)
-        return Value(b, result.ir, x.dtype, shape, origin=("broadcast", x, tuple(axes)))
+        return Value(b, result.ir, x.dtype, shape, origin=Broadcast(x, tuple(axes)))
     return b.emit(
         "dynamic_broadcast_in_dim",
         [x, shape_tensor(b, shape)],

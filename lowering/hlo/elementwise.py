@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 from jaxlib.mlir.dialects import stablehlo
 
-from torch_disc.lowering.builder import Operand, Value
+from torch_disc.lowering.hlo.builder import Operand, Value
 from torch_disc.lowering.hlo.creation import broadcast, scalar
 from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
-from torch_disc.lowering.shapes import broadcast_shapes
+from torch_disc.lowering.ir.shapes import broadcast_shapes
+from torch_disc.traits import Defect, Feature
 
 __all__ = [
     "abs", "add", "and_", "atan2", "bitcast", "ceil", "complex", "conj", "convert", "cos", "divide",
@@ -49,7 +50,7 @@ def elementwise(
     first = values[0]
     if first.dtype == torch.bool:
         name = _ON_BOOLEANS.get(name, name)
-    if "full_range_math" in first.builder.capabilities.missing and first.dtype.is_floating_point:
+    if Feature.FULL_RANGE_MATH in first.builder.capabilities.missing and first.dtype.is_floating_point:
         from torch_disc.lowering.hlo.full_range import WIDENED  # built on this module
 
         if name in WIDENED:
@@ -93,7 +94,9 @@ def _extreme(name: str, loses: Callable[[Value, Value], Value]) -> Callable[[Ope
         u, v = _unify(x, y)
         # Such a compiler fuses these into a reduction's kernel, but never a choice. A reducer is 0-d.
         if not (
-            u.rank and u.dtype.is_floating_point and "extremes_skip_nan" in u.builder.capabilities.traits
+            u.rank
+            and u.dtype.is_floating_point
+            and Defect.EXTREMES_SKIP_NAN in u.builder.capabilities.defects
         ):
             return elementwise(name, u, v)
         return where(or_(loses(u, v), is_nan(v)), v, u)

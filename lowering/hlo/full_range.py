@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
 
 
 def _native(name: str, *operands: Value) -> Value:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from jaxlib.mlir.dialects import stablehlo
 
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.creation import broadcast, broadcast_in_dim, full, iota, shape_tensor
 from torch_disc.lowering.hlo.elementwise import maximum, minimum, where
 from torch_disc.lowering.hlo.layout import transpose, untranspose
 from torch_disc.lowering.hlo.padding import fill_padding
-from torch_disc.lowering.shapes import Shape, broadcast_shapes, numel, without
+from torch_disc.lowering.ir.shapes import Shape, broadcast_shapes, numel, without
+from torch_disc.traits import Feature
 
 __all__ = ["gather", "runs", "scatter"]
 
@@ -35,7 +36,7 @@ def _coordinates(indices: Sequence[Value]) -> Value:
 
 def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:
     """Index `axes[i]` by `indices[i]`, clamped. The result has the indices' axes, then x's others."""
-    if "index_bounds" in x.builder.capabilities.missing:
+    if Feature.INDEX_BOUNDS in x.builder.capabilities.missing:
         indices = [
             minimum(maximum(i.to(torch.int64), 0), x.shape[a] - 1) for i, a in zip(indices, axes, strict=True)
         ]
@@ -44,7 +45,7 @@ def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:
     shape = batch + without(x.shape, axes)
     if 0 in x.shape or 0 in shape:
         return full(b, shape, 0, x.dtype)
-    if "dynamic_gather" in b.capabilities.missing:
+    if Feature.DYNAMIC_GATHER in b.capabilities.missing:
         if b.is_unbounded(*without(x.shape, axes)):
             return _gather_open_axes(x, indices, axes, batch)
         if len(indices) == 1 and b.is_unbounded(*batch):
@@ -98,7 +99,7 @@ def scatter(
     updates = broadcast(updates, batch + without(x.shape, axes))
     if 0 in x.shape or 0 in updates.shape:
         return x
-    if "index_bounds" in b.capabilities.missing:
+    if Feature.INDEX_BOUNDS in b.capabilities.missing:
         return _scatter_in_bounds(x, indices, axes, updates, combine)
     return _scatter(x, fill_padding(coordinates, range(len(batch)), -1), axes, updates, combine)
 

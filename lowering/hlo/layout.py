@@ -10,21 +10,22 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Transposed, Value
 from torch_disc.lowering.hlo.creation import broadcast
-from torch_disc.lowering.shapes import inverse, is_static, numel
+from torch_disc.lowering.ir.shapes import inverse, is_static, numel
+from torch_disc.traits import Feature, Trait
 
 __all__ = ["barrier", "materialize", "memory_order", "together", "transpose", "untranspose"]
 
 
 def transpose(x: Value, permutation: Sequence[int]) -> Value:
-    if x.origin[:1] == ("transpose",):
-        x, permutation = x.origin[1], [x.origin[2][axis] for axis in permutation]
+    if isinstance(x.origin, Transposed):
+        permutation, x = [x.origin.permutation[axis] for axis in permutation], x.origin.source
     if list(permutation) == list(range(x.rank)):
         return x
     shape = [x.shape[axis] for axis in permutation]
     result = x.builder.emit("transpose", [x], x.dtype, shape, permutation=permutation)
-    return dataclasses.replace(result, origin=("transpose", x, tuple(permutation)))
+    return dataclasses.replace(result, origin=Transposed(x, tuple(permutation)))
 
 
 def untranspose(x: Value, permutation: Sequence[int]) -> Value:
@@ -34,8 +35,8 @@ def untranspose(x: Value, permutation: Sequence[int]) -> Value:
 def memory_order(*values: Value) -> tuple[int, ...] | None:
     """The axes, slowest first, of the first value that is not row-major, if layouts are ours to pick."""
     for x in values:
-        if x.origin[:1] == ("transpose",) and "row_major_kernels" in x.builder.capabilities.traits:
-            order = inverse(x.origin[2])
+        if isinstance(x.origin, Transposed) and Trait.ROW_MAJOR_KERNELS in x.builder.capabilities.traits:
+            order = inverse(x.origin.permutation)
             long_axes = [axis for axis in order if x.shape[axis] != 1]
             if long_axes != sorted(long_axes):
                 return order
@@ -44,7 +45,7 @@ def memory_order(*values: Value) -> tuple[int, ...] | None:
 
 def barrier(x: Value) -> Value:
     """Hide from the compiler how `x` was computed."""
-    if "barrier" in x.builder.capabilities.missing:
+    if Feature.BARRIER in x.builder.capabilities.missing:
         return x
     if order := memory_order(x):
         return untranspose(barrier(transpose(x, order)), order)
@@ -58,7 +59,7 @@ def barrier(x: Value) -> Value:
 def together(values: Sequence[Value]) -> list[Value]:
     """The same values, none of which is read before all have been computed."""
     b = values[0].builder
-    if "barrier" in b.capabilities.missing or b.opaque_true is not None:
+    if Feature.BARRIER in b.capabilities.missing or b.opaque_true is not None:
         return list(values)
     orders = [memory_order(x) or range(x.rank) for x in values]
     stored = list(map(transpose, values, orders))
@@ -75,7 +76,7 @@ def materialize(x: Value, moved: bool = False) -> Value:
     b = x.builder
     stored = b.stored_shape(x.shape)
     if (
-        "row_major_kernels" not in b.capabilities.traits
+        Trait.ROW_MAJOR_KERNELS not in b.capabilities.traits
         or not is_static(*stored)
         or b.opaque_true is not None
     ):

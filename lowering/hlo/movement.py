@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_disc.lowering.builder import Builder, Operand, Value
+from torch_disc.lowering.hlo.builder import Builder, Operand, Reshaped, Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim, full, iota, scalar, shape_tensor
 from torch_disc.lowering.hlo.elementwise import maximum, remainder, where
 from torch_disc.lowering.hlo.indexing import gather
 from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
 from torch_disc.lowering.hlo.padding import as_stored, fill_padding
-from torch_disc.lowering.shapes import Dim, Shape, is_static, numel, replaced, without
+from torch_disc.lowering.ir.shapes import Dim, Shape, is_static, numel, replaced, without
 
 __all__ = [
     "concatenate", "moveaxis", "pad", "reshape", "reverse", "slice", "squeeze", "take", "unsqueeze",
@@ -38,8 +38,8 @@ def unsqueeze(x: Value, axis: int) -> Value:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     b, shape = x.builder, tuple(shape)
-    if x.shape != shape and x.origin[:1] == ("reshape",):
-        x = x.origin[1]
+    if x.shape != shape and isinstance(x.origin, Reshaped):
+        x = x.origin.source
     if x.shape == shape:
         return x
     if 0 in shape or 0 in x.shape:
@@ -52,7 +52,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         result = _reshape_padded(x, shape)
     else:
         result = b.emit("reshape", [x], x.dtype, shape)
-    return dataclasses.replace(result, origin=("reshape", x))
+    return dataclasses.replace(result, origin=Reshaped(x))
 
 
 def _reshape_in_memory_order(x: Value, shape: Shape) -> Value | None:

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import torch
 
-from torch_disc.lowering.builder import Operand, Value
+from torch_disc.lowering.hlo.builder import Operand, Value
 from torch_disc.lowering.hlo.creation import iota
 from torch_disc.lowering.hlo.elementwise import where
-from torch_disc.lowering.shapes import NeedsStaticSizes, Size
+from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size
 
 __all__ = ["as_stored", "fill_padding", "is_valid", "require_static"]
 

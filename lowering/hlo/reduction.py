@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from jaxlib.mlir import ir
 
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.dtypes import highest, lowest
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim
 from torch_disc.lowering.hlo.elementwise import add, eq, maximum, minimum, where
 from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
 from torch_disc.lowering.hlo.padding import fill_padding, is_valid
-from torch_disc.lowering.shapes import Dim, Scalar
+from torch_disc.lowering.ir.dtypes import highest, lowest
+from torch_disc.lowering.ir.shapes import Dim, Scalar
 
 __all__ = [
     "max",

@@ -9,8 +9,8 @@ import sympy
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.shapes import NeedsStaticSizes
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.shapes import NeedsStaticSizes
 
 
 def symbol_dtype(symbol: sympy.Symbol) -> torch.dtype:

@@ -7,7 +7,7 @@ import math
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.registry import Promote, lowers
 
 aten = torch.ops.aten

@@ -6,12 +6,13 @@ import math
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.dtypes import is_integer, opmath
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.dtypes import is_integer, opmath
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import Scalar, is_static
 from torch_disc.lowering.registry import Promote, lowers
-from torch_disc.lowering.shapes import Scalar, is_static
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

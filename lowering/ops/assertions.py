@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Value
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.shapes import Scalar
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Scalar
 
 aten = torch.ops.aten
 

@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.dtypes import opmath
-from torch_disc.lowering.graph import Node
-from torch_disc.lowering.products import as_factor, widened_dot
+from torch_disc.lowering.forms.products import as_factor, widened_dot
+from torch_disc.lowering.hlo.builder import Broadcast, Reshaped, Value
+from torch_disc.lowering.ir.dtypes import opmath
+from torch_disc.lowering.ir.graph import Node
+from torch_disc.lowering.ir.shapes import Dim, Scalar, is_static, numel, replaced, without
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, is_static, numel, replaced, without
+from torch_disc.traits import Trait
 
 aten = torch.ops.aten
 
@@ -52,21 +53,21 @@ def _over_queries(x: Value, y: Value, heads: Dim) -> Value:
 
 def _unrepeated(x: Value) -> Value:
     """The distinct heads of a key or value that the model repeated for each query of a group."""
-    copies = x.origin[1] if x.origin[:1] == ("reshape",) else x
-    if copies.rank != 5 or copies.origin[:1] != ("broadcast",) or copies.origin[2] != (0, 1, 2, 3, 4):
+    copies = x.origin.source if isinstance(x.origin, Reshaped) else x
+    if copies.rank != 5 or not isinstance(copies.origin, Broadcast) or copies.origin.axes != (0, 1, 2, 3, 4):
         return x
     batch, heads, _, *rest = copies.shape
-    if copies.origin[1].shape != (batch, heads, 1, *rest) or (batch, *rest) != without(x.shape, [1]):
+    if copies.origin.source.shape != (batch, heads, 1, *rest) or (batch, *rest) != without(x.shape, [1]):
         return x
-    return hlo.squeeze(copies.origin[1], [2])
+    return hlo.squeeze(copies.origin.source, [2])
 
 
 def _unexpanded(mask: Value | None, query: Value) -> Value | None:
     """A loop would store a mask at its expanded size."""
     if mask is None:
         return None
-    if mask.origin[:1] == ("broadcast",) and mask.origin[2] == (0, 1, 2, 3) and mask.rank == 4:
-        mask = mask.origin[1]
+    if isinstance(mask.origin, Broadcast) and mask.origin.axes == (0, 1, 2, 3) and mask.rank == 4:
+        mask = mask.origin.source
     return hlo.reshape(mask, (*[1] * (4 - mask.rank), *mask.shape)).to(opmath(query.dtype))
 
 
@@ -130,7 +131,7 @@ def _in_blocks(
     else:
         stored = int(b.stored(length))
         scores_per_row = int(numel(b.stored_shape((*rows[0].shape[:POSITION], keys))))
-        limit = MAX_SCORES * (LARGE_BLOCKS if "large_attention_blocks" in b.capabilities.traits else 1)
+        limit = MAX_SCORES * (LARGE_BLOCKS if Trait.LARGE_ATTENTION_BLOCKS in b.capabilities.traits else 1)
         size = max(MIN_BLOCK, limit // scores_per_row)
     if size >= stored:
         found, totals = block(0, rows, totals)

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_disc.lowering.decompositions import decomposes
-from torch_disc.lowering.dtypes import opmath
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.lowering.ir.dtypes import opmath
+from torch_disc.torch_private.operators import schema
 
 aten = torch.ops.aten
 
@@ -46,10 +47,10 @@ def _laid_out(values: Tensor, like: Tensor, by_position: bool) -> Tensor:
 
 class _Attention:
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        schema = op._schema.arguments
+        parameters = schema(op).arguments
         self.op = op
-        self.given = {p.name: p.default_value for p in schema} | kwargs
-        self.given.update(zip((p.name for p in schema), args, strict=False))
+        self.given: dict[str, Any] = {p.name: p.default_value for p in parameters} | kwargs
+        self.given.update(zip((p.name for p in parameters), args, strict=False))
         self.query, self.dropout = self.given["query"], self.given["dropout_p"]
 
     def per_query(self, name: str) -> Tensor:
@@ -88,7 +89,7 @@ class _Attention:
     def backward(self) -> Any:
         if (keep := self.given["philox_seed"]).dtype != torch.bool:
             return NotImplemented
-        grad, weights = self.given[self.op._schema.arguments[0].name], self.weights()
+        grad, weights = self.given[schema(self.op).arguments[0].name], self.weights()
         of_weights = self.dropped(_product(grad, self.per_query("value").mT), keep)
         of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
         found = {

@@ -6,9 +6,10 @@ import math
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.registry import lowers
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch._higher_order_ops.map  # registers map_impl
 
+import torch_disc.torch_private.references  # noqa: F401 (registers map_impl)
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.emit import emit_graph
-from torch_disc.lowering.graph import Graph, Node, TensorType, Var
+from torch_disc.lowering.hlo.builder import Builder, Operand, Value
 from torch_disc.lowering.hlo.symbols import symbol_dtype
+from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var
 from torch_disc.lowering.registry import lowers
 
 higher_order = torch.ops.higher_order

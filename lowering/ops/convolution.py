@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.convolution.correlation import correlate, input_gradient, kernel_gradient
-from torch_disc.lowering.dtypes import opmath
-from torch_disc.lowering.graph import Node, TensorType
-from torch_disc.lowering.products import as_factor
+from torch_disc.lowering.forms.convolution.correlation import correlate, input_gradient, kernel_gradient
+from torch_disc.lowering.forms.products import as_factor
+from torch_disc.lowering.forms.windows import Window, per_axis
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.dtypes import opmath
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Dim, Shape, is_static
 from torch_disc.lowering.registry import has_complex_input, lowers
-from torch_disc.lowering.shapes import Dim, Shape, is_static
-from torch_disc.lowering.windows import Window, per_axis
 
 aten = torch.ops.aten
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Operand, Value
-from torch_disc.lowering.decompositions import decomposes
-from torch_disc.lowering.dtypes import is_integer, lowest, opmath
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.lowering.hlo.builder import Builder, Operand, Value
+from torch_disc.lowering.ir.dtypes import is_integer, lowest, opmath
+from torch_disc.lowering.ir.graph import Node, TensorType
 from torch_disc.lowering.ops.creation import pins_memory
 from torch_disc.lowering.registry import lowers
+from torch_disc.traits import Trait
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -33,7 +34,7 @@ def _cast(b: Builder, x: Operand, dtype: torch.dtype) -> Value:
         return hlo.scalar(b, x, dtype)
     wide = torch.int32 if dtype.is_signed and dtype.itemsize <= 4 else torch.int64
     whole = x.to(wide)
-    if "x86_casts" in b.capabilities.traits:  # NaN and whatever is too large become the lowest integer
+    if Trait.X86_CASTS in b.capabilities.traits:  # NaN and whatever is too large become the lowest integer
         whole = hlo.where(hlo.abs(x.to(opmath(x.dtype))) < -float(lowest(wide)), whole, lowest(wide))
     return whole.to(dtype)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Operand, Value
 from torch_disc.lowering.emit import literal
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.hlo.builder import Builder, Operand, Value
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Scalar
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Scalar
 
 aten = torch.ops.aten
 prims = torch.ops.prims

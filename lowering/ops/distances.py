@@ -7,9 +7,10 @@ import math
 import numpy as np
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.ops.positions import put
 from torch_disc.lowering.registry import lowers
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.shapes import broadcast_shapes
 from torch_disc.lowering.ops.arithmetic import copysign, trunc
 from torch_disc.lowering.registry import Promote, lowers
-from torch_disc.lowering.shapes import broadcast_shapes
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.registry import Promote, lowers
 
 aten, prims = torch.ops.aten, torch.ops.prims

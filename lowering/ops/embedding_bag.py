@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Dim
 from torch_disc.lowering.ops.distances import vector_norm
 from torch_disc.lowering.ops.positions import checked, flattened, put, segment_of
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim
 
 aten = torch.ops.aten
 

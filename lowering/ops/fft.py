@@ -8,9 +8,10 @@ import torch
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.shapes import Dim, replaced
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, replaced
+from torch_disc.traits import Feature
 
 aten = torch.ops.aten
 
@@ -45,13 +46,13 @@ def _normalized(
     return hlo.complex(hlo.real(x) * factor, hlo.imag(x) * factor) if x.dtype.is_complex else x * factor
 
 
-@lowers(aten._fft_c2c.default, needs="fft")
+@lowers(aten._fft_c2c.default, needs=Feature.FFT)
 def fft_c2c(x: Value, dim: list[int], normalization: int, forward: bool) -> Value:
     result = _complex_transform(x, "FFT" if forward else "IFFT", dim)
     return _normalized(result, dim, x.shape, normalization, not forward)
 
 
-@lowers(aten._fft_r2c.default, widen=True, needs="fft")
+@lowers(aten._fft_r2c.default, widen=True, needs=Feature.FFT)
 def fft_r2c(x: Value, dim: list[int], normalization: int, onesided: bool) -> Value:
     if not onesided:
         return fft_c2c(x.to(x.dtype.to_complex()), dim, normalization, True)
@@ -59,7 +60,7 @@ def fft_r2c(x: Value, dim: list[int], normalization: int, onesided: bool) -> Val
     return _normalized(_complex_transform(half, "FFT", dim[:-1]), dim, x.shape, normalization, False)
 
 
-@lowers(aten._fft_c2r.default, needs="fft")
+@lowers(aten._fft_c2r.default, needs=Feature.FFT)
 def fft_c2r(x: Value, dim: list[int], normalization: int, last_dim_size: Dim) -> Value:
     points = int(last_dim_size)
     half = _complex_transform(hlo.slice(x, dim[-1], 0, points // 2 + 1), "IFFT", dim[:-1])

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_disc.lowering.decompositions import decomposes
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.torch_private.operators import schema
 
 aten = torch.ops.aten
 
@@ -57,5 +58,5 @@ for _name, _function in _FUNCTIONS.items():
     # Not every release has them all.
     if _packet := getattr(aten, f"_foreach_{_name}", None):
         _overloads = [getattr(_packet, name) for name in _packet.overloads()]
-        _functional = [op for op in _overloads if not op._schema.is_mutable and op not in _UNTRACEABLE]
+        _functional = [op for op in _overloads if not schema(op).is_mutable and op not in _UNTRACEABLE]
         decomposes(*_functional)(_for_each(_function))

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Dim, Scalar
 from torch_disc.lowering.ops.attention import POSITION, attend, gradients, has_dropout
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar
 
 aten = torch.ops.aten
 

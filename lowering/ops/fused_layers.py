@@ -8,8 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torch_disc.lowering.decompositions import decomposes
-from torch_disc.lowering.dtypes import opmath
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.lowering.ir.dtypes import opmath
 
 aten = torch.ops.aten
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import wrap_axis
 from torch_disc.lowering.ops.positions import (
     Subscript,
     along_axis,
@@ -18,7 +19,6 @@ from torch_disc.lowering.ops.positions import (
     segment_of,
 )
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import wrap_axis
 
 aten = torch.ops.aten
 

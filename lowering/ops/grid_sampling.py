@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ops.views import select
 from torch_disc.lowering.registry import lowers
 

@@ -6,13 +6,14 @@ import torch
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import broadcast_shapes
 from torch_disc.lowering.ops.assertions import linalg_check_errors
 from torch_disc.lowering.ops.rearrangement import tril
 from torch_disc.lowering.ops.views import transpose
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import broadcast_shapes
+from torch_disc.traits import Feature
 
 aten = torch.ops.aten
 
@@ -39,7 +40,7 @@ def _first_bad_pivot(a: Value) -> Value:
     return hlo.for_loop(a.shape[-1], eliminate, [a, hlo.full(b, a.shape[:-2], 0, torch.int32)])[1]
 
 
-@lowers(aten.linalg_cholesky_ex.default, needs="cholesky")
+@lowers(aten.linalg_cholesky_ex.default, needs=Feature.CHOLESKY)
 def cholesky_ex(a: Value, *, upper: bool, check_errors: bool = False) -> tuple[Value, Value]:
     b, batch = a.builder, a.shape[:-2]
     hlo.require_static(a, [a.rank - 2, a.rank - 1])
@@ -58,12 +59,14 @@ def cholesky_ex(a: Value, *, upper: bool, check_errors: bool = False) -> tuple[V
     return _adjoint(factor) if upper else factor, info
 
 
-@lowers(*([aten.cholesky.default] if hasattr(aten, "cholesky") else []), needs="cholesky")  # gone in 2.14
+@lowers(
+    *([aten.cholesky.default] if hasattr(aten, "cholesky") else []), needs=Feature.CHOLESKY
+)  # gone in 2.14
 def cholesky(a: Value, upper: bool) -> Value:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
 
 
-@lowers(aten.linalg_solve_triangular.default, needs="triangular_solve")
+@lowers(aten.linalg_solve_triangular.default, needs=Feature.TRIANGULAR_SOLVE)
 def solve_triangular(
     a: Value, rhs: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
@@ -83,7 +86,7 @@ def solve_triangular(
     )
 
 
-@lowers(aten.triangular_solve.default, needs="triangular_solve")
+@lowers(aten.triangular_solve.default, needs=Feature.TRIANGULAR_SOLVE)
 def triangular_solve(
     rhs: Value, a: Value, upper: bool, transposed: bool, unitriangular: bool, *, out: tuple[TensorType, ...]
 ) -> tuple[Value, Value]:
@@ -92,13 +95,13 @@ def triangular_solve(
     return solution, hlo.broadcast(a, out[1].shape)
 
 
-@lowers(aten.cholesky_solve.default, aten._cholesky_solve_helper.default, needs="triangular_solve")
+@lowers(aten.cholesky_solve.default, aten._cholesky_solve_helper.default, needs=Feature.TRIANGULAR_SOLVE)
 def cholesky_solve(rhs: Value, factor: Value, upper: bool) -> Value:
     lower = _adjoint(factor) if upper else factor
     return solve_triangular(_adjoint(lower), solve_triangular(lower, rhs, upper=False), upper=True)
 
 
-@lowers(aten.cholesky_inverse.default, needs="triangular_solve")
+@lowers(aten.cholesky_inverse.default, needs=Feature.TRIANGULAR_SOLVE)
 def cholesky_inverse(factor: Value, upper: bool) -> Value:
     identity = _identity_like(factor)
     hlo.check(hlo.ne(factor, 0) | hlo.eq(identity, 0), torch.linalg.LinAlgError, "the factor is singular")

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Builder, Operand, Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Builder, Operand, Value
+from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.registry import Promote, lowers
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.shapes import Dim, without
 from torch_disc.lowering.ops.positions import checked
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, without
 
 aten = torch.ops.aten
 

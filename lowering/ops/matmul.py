@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.products import matrix_product, widened_dot
+from torch_disc.lowering.forms.products import matrix_product, widened_dot
+from torch_disc.lowering.hlo.builder import Reshaped, Value
+from torch_disc.lowering.ir.shapes import Scalar, is_static, numel
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Scalar, is_static, numel
 
 aten = torch.ops.aten
 
 
 def _unflattened(x: Value) -> Value:
     """The tensor whose leading axes `linear` merged to get this matrix. Merging padded axes costs a copy."""
-    if x.origin[:1] == ("reshape",) and not is_static(*x.shape):
-        source = x.origin[1]
+    if isinstance(x.origin, Reshaped) and not is_static(*x.shape):
+        source = x.origin.source
         for axis in reversed(range(1, source.rank)):
             if numel(source.shape[axis:]) == x.shape[-1]:
                 return hlo.reshape(source, (*source.shape[:axis], x.shape[-1]))

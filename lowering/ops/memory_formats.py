@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
-from torch_disc.lowering.decompositions import decomposes
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.torch_private.operators import OpOverload
+from torch_disc.torch_private.references import suggest_memory_format
 
 aten = torch.ops.aten
 
 
-def _keep_format(op: torch._ops.OpOverload) -> None:
+def _keep_format(op: OpOverload) -> None:
     @decomposes(op)
     def rewrite(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         memory_format = suggest_memory_format(x)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import Dim, Scalar, numel
 from torch_disc.lowering.ops.reductions import reduced_axes
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, numel
 
 aten = torch.ops.aten
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.shapes import Dim, Scalar, replaced
 from torch_disc.lowering.ops.positions import put
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, replaced
 
 aten = torch.ops.aten
 

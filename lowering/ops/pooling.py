@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.dtypes import highest, lowest
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.forms.windows import Window, per_axis
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.dtypes import highest, lowest
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Dim, Scalar, Shape, numel
 from torch_disc.lowering.ops.reductions import row_major_position
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, Shape, numel
-from torch_disc.lowering.windows import Window, per_axis
+from torch_disc.traits import Trait
 
 aten = torch.ops.aten
 
@@ -36,7 +38,7 @@ def _window(node: Node, counts: Shape) -> Window:
 
 
 def _is_unrolled(window: Window, b: Builder) -> bool:
-    return window.volume <= MAX_TAPS and "row_major_kernels" in b.capabilities.traits
+    return window.volume <= MAX_TAPS and Trait.ROW_MAJOR_KERNELS in b.capabilities.traits
 
 
 def _fold(
@@ -107,7 +109,7 @@ def max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> V
     b, window = x.builder, _window(node, grad.shape)
     if (
         x.rank != window.rank + 2
-        or "row_major_kernels" not in b.capabilities.traits
+        or Trait.ROW_MAJOR_KERNELS not in b.capabilities.traits
         or b.is_unbounded(*x.shape)
     ):
         return _add_at(grad, x, indices, window.rank)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.graph import Node
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.graph import Node
+from torch_disc.lowering.ir.shapes import Dim, larger, replaced, symbols_of, to_sympy
 from torch_disc.lowering.ops.scans import scan
-from torch_disc.lowering.shapes import Dim, larger, replaced, symbols_of, to_sympy
+from torch_disc.torch_private.symbolic import SymT, symbol_is_type
 
 MASKS = (torch.bool, torch.uint8)
 

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_disc.lowering import generator, hlo
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.decompositions import decomposes
-from torch_disc.lowering.dtypes import opmath
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.frontend import generator
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.dtypes import opmath
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import numel
 from torch_disc.lowering.ops.reductions import row_major_position
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import numel
 
 aten = torch.ops.aten
 

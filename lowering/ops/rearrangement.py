@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import Dim, is_static, wrap_axis
 from torch_disc.lowering.ops.positions import flattened, wrapped
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, is_static, wrap_axis
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -7,12 +7,13 @@ from typing import TypeAlias
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.dtypes import highest, lowest, opmath
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.dtypes import highest, lowest, opmath
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import Dim, Scalar, Shape, numel
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, Shape, numel
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

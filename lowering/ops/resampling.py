@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.dtypes import to_numpy
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.dtypes import to_numpy
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import replaced
 from torch_disc.lowering.ops.positions import put
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import replaced
 
 aten = torch.ops.aten
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Value
-from torch_disc.lowering.dtypes import precise
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.dtypes import precise
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import numel, replaced, wrap_axis
 from torch_disc.lowering.ops.reductions import accumulable
 from torch_disc.lowering.registry import has_complex_input, lowers
-from torch_disc.lowering.shapes import numel, replaced, wrap_axis
+from torch_disc.traits import Trait
 
 aten = torch.ops.aten
 
@@ -27,7 +28,7 @@ def scan(operands: Sequence[Value], axis: int, combine: Combine, precisely: bool
     if not shape or shape[axis] == 1:
         return list(operands)
     kinds = [precise(x.dtype, b.capabilities.dtypes) if precisely else x.dtype for x in operands]
-    if "cheap_loops" not in b.capabilities.traits or b.is_unbounded(*shape):
+    if Trait.CHEAP_LOOPS not in b.capabilities.traits or b.is_unbounded(*shape):
         return _by_doubling([x.to(kind) for x, kind in zip(operands, kinds, strict=True)], axis, combine)
     # Padding comes last, so no true element's prefix holds any.
     stored = b.stored_shape(shape)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Operand, Value
-from torch_disc.lowering.dtypes import highest, is_integer, lowest, opmath
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.hlo.builder import Operand, Value
+from torch_disc.lowering.ir.dtypes import highest, is_integer, lowest, opmath
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Dim, Scalar, inverse, numel, replaced, wrap_axis
 from torch_disc.lowering.ops import positions
 from torch_disc.lowering.ops.positions import (
     MASKS,
@@ -24,7 +25,6 @@ from torch_disc.lowering.ops.positions import (
     running_total,
 )
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, Scalar, inverse, numel, replaced, wrap_axis
 
 aten = torch.ops.aten
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Operand, Value
-from torch_disc.lowering.dtypes import highest, lowest, opmath
-from torch_disc.lowering.graph import Node
+from torch_disc.lowering.hlo.builder import Builder, Operand, Value
+from torch_disc.lowering.ir.dtypes import highest, lowest, opmath
+from torch_disc.lowering.ir.graph import Node
+from torch_disc.lowering.ir.shapes import Dim, is_static, replaced
 from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER
 from torch_disc.lowering.registry import common_dtype, has_complex_input, lowers
-from torch_disc.lowering.shapes import Dim, is_static, replaced
+from torch_disc.traits import Feature
 
 aten = torch.ops.aten
 
@@ -61,12 +62,12 @@ def _select(x: Value, dim: int, choose: Callable[[Value], Value], keepdim: bool 
     return [hlo.moveaxis(y, last, axis) if keepdim else hlo.squeeze(y, [last]) for y in results]
 
 
-@lowers(aten.sort.default, aten.sort.stable, unless=has_complex_input, needs="sort")
+@lowers(aten.sort.default, aten.sort.stable, unless=has_complex_input, needs=Feature.SORT)
 def sort(x: Value, *, dim: int, descending: bool) -> list[Value]:
     return _select(x, dim, lambda lines: _order(lines, descending))
 
 
-@lowers(aten.topk.default, unless=has_complex_input, needs="sort")
+@lowers(aten.topk.default, unless=has_complex_input, needs=Feature.SORT)
 def topk(x: Value, k: Dim, dim: int, largest: bool, *, b: Builder) -> list[Value]:
     def choose(lines: Value) -> Value:
         last = lines.rank - 1
@@ -83,7 +84,7 @@ def topk(x: Value, k: Dim, dim: int, largest: bool, *, b: Builder) -> list[Value
     return _select(x, dim, choose)
 
 
-@lowers(aten.kthvalue.default, unless=has_complex_input, needs="sort")
+@lowers(aten.kthvalue.default, unless=has_complex_input, needs=Feature.SORT)
 def kthvalue(x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
     return _select(x, dim, lambda lines: hlo.slice(_order(lines), lines.rank - 1, k - 1, 1), keepdim)
 
@@ -92,7 +93,7 @@ def _count_numbers(lines: Value) -> Value:
     return hlo.sum((~hlo.is_nan(lines)).to(torch.int64), [lines.rank - 1], keepdim=True)
 
 
-@lowers(aten.median.dim, unless=has_complex_input, needs="sort")
+@lowers(aten.median.dim, unless=has_complex_input, needs=Feature.SORT)
 def median(x: Value, dim: int, keepdim: bool) -> list[Value]:
     def choose(lines: Value) -> Value:
         # The first NaN, if there is one, stands right after the numbers.
@@ -102,12 +103,12 @@ def median(x: Value, dim: int, keepdim: bool) -> list[Value]:
     return _select(x, dim, choose, keepdim)
 
 
-@lowers(aten.nanmedian.dim, unless=has_complex_input, needs="sort")
+@lowers(aten.nanmedian.dim, unless=has_complex_input, needs=Feature.SORT)
 def nanmedian(x: Value, dim: int, keepdim: bool) -> list[Value]:
     return _select(x, dim, lambda lines: _pick(_order(lines), (_count_numbers(lines) - 1) / 2), keepdim)
 
 
-@lowers(aten.median.default, aten.nanmedian.default, unless=has_complex_input, needs="sort")
+@lowers(aten.median.default, aten.nanmedian.default, unless=has_complex_input, needs=Feature.SORT)
 def median_of_all(x: Value, *, b: Builder, node: Node) -> Value:
     if x.numel == 0:
         return b.constant(math.nan if x.dtype.is_floating_point else lowest(x.dtype), x.dtype)
@@ -115,7 +116,7 @@ def median_of_all(x: Value, *, b: Builder, node: Node) -> Value:
     return along(hlo.reshape(x, [x.numel]), 0, False)[0]
 
 
-@lowers(aten.mode.default, unless=has_complex_input, needs="sort")
+@lowers(aten.mode.default, unless=has_complex_input, needs=Feature.SORT)
 def mode(x: Value, dim: int, keepdim: bool, *, b: Builder) -> list[Value]:
     def choose(lines: Value) -> Value:
         """The last occurrence of the smallest of the commonest values."""

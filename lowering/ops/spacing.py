@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_disc.lowering.decompositions import decomposes
-from torch_disc.lowering.dtypes import is_integer
+from torch_disc.lowering.frontend.decompositions import decomposes
+from torch_disc.lowering.ir.dtypes import is_integer
+from torch_disc.torch_private import references
 
 aten = torch.ops.aten
 
@@ -36,9 +37,9 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = No
     if dtype in _HALF and steps > 1:
         return _between(start, end, steps, dtype, dtype, options.get("device"))
     if dtype is None or not is_integer(dtype):
-        return torch._refs.linspace(start, end, steps, dtype=dtype, **options)
+        return references.linspace(start, end, steps, dtype=dtype, **options)
     start, end = (x.to(dtype) if isinstance(x, Tensor) else torch.sym_int(x) for x in (start, end))
-    return torch._refs.linspace(start, end, steps, dtype=torch.float64, **options).to(dtype)
+    return references.linspace(start, end, steps, dtype=torch.float64, **options).to(dtype)
 
 
 @decomposes(*(getattr(aten.logspace, overload) for overload in _OVERLOADS))
@@ -47,4 +48,4 @@ def logspace(
 ) -> Any:
     if dtype in _HALF and steps > 1:
         return (base ** _between(start, end, steps, dtype, torch.float64, options.get("device"))).to(dtype)
-    return torch._refs.logspace(start, end, steps, base, dtype=dtype, **options)
+    return references.logspace(start, end, steps, base, dtype=dtype, **options)

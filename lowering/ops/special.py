@@ -6,10 +6,11 @@ import math
 
 import torch
 
-from torch_disc.lowering import hlo, ieee
-from torch_disc.lowering.builder import Builder, Value
-from torch_disc.lowering.dtypes import opmath, precise
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.dtypes import opmath, precise
+from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER, copysign
 from torch_disc.lowering.registry import Promote, lowers
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Value
 from torch_disc.lowering.emit import specialized_type
-from torch_disc.lowering.graph import Node, TensorType
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.ir.graph import Node, TensorType
+from torch_disc.lowering.ir.shapes import Dim, inverse, numel, smaller, to_sympy
 from torch_disc.lowering.ops.positions import flattened
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, inverse, numel, smaller, to_sympy
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.builder import Builder, Operand, Value
-from torch_disc.lowering.graph import TensorType
+from torch_disc.lowering.hlo.builder import Builder, Operand, Value
+from torch_disc.lowering.ir.graph import TensorType
+from torch_disc.lowering.ir.shapes import Dim, wrap_axis
 from torch_disc.lowering.ops.positions import at_least_1d, diagonal_places, from_start, selected
 from torch_disc.lowering.registry import lowers
-from torch_disc.lowering.shapes import Dim, wrap_axis
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -14,6 +14,7 @@ from torch_disc.errors import CompileError, ConfigurationError
 from torch_disc.runtime import forking
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.specs import Capabilities
+from torch_disc.traits import Trait
 
 if TYPE_CHECKING:
     from torch_disc.runtime.compilers.xla import Link
@@ -65,7 +66,7 @@ class Accelerator(abc.ABC):
                 f"The {self.name} accelerator has no compiler {compiler!r}. It has {known}."
             )
 
-    def live_traits(self) -> frozenset[str]:
+    def live_traits(self) -> frozenset[Trait]:
         """The traits that follow torch's global settings. Graphs plan again when they change."""
         return frozenset()
 

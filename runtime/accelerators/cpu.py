@@ -13,6 +13,7 @@ import torch
 from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.specs import Capabilities
+from torch_disc.traits import Defect, Feature, Trait
 
 if TYPE_CHECKING:
     from torch_disc.runtime.compilers.xla import Link
@@ -26,23 +27,24 @@ XLA_FLAGS: dict[str, bool | int | str] = {
 }
 XLA_TRAITS = frozenset(
     {
-        "cheap_loops",
-        "row_major_kernels",
-        "duplicates_producers",
-        "defers_results",
-        "packs_right_operand",
-        "bfloat16_dot",
-        "serial_matvec",
-        "convolution_by_products",
-        "winograd",
-        "slow_long_attention",
-        "slow_sort",
-        "extremes_skip_nan",
+        Trait.CHEAP_LOOPS,
+        Trait.ROW_MAJOR_KERNELS,
+        Trait.DUPLICATES_PRODUCERS,
+        Trait.DEFERS_RESULTS,
+        Trait.PACKS_RIGHT_OPERAND,
+        Trait.BFLOAT16_DOT,
+        Trait.SERIAL_MATVEC,
+        Trait.CONVOLUTION_BY_PRODUCTS,
+        Trait.WINOGRAD,
+        Trait.SLOW_LONG_ATTENTION,
+        Trait.SLOW_SORT,
         # From 0.12, jaxlib has no way to let XLA write to memory that it does not own.
-        "overwrites_inputs" if jaxlib.version.__version_info__ < (0, 12) else "updates_in_pieces",
-        *(["x86_casts"] if platform.machine() in ("x86_64", "AMD64") else []),
+        Trait.OVERWRITES_INPUTS if jaxlib.version.__version_info__ < (0, 12) else Trait.UPDATES_IN_PIECES,
+        *([Trait.X86_CASTS] if platform.machine() in ("x86_64", "AMD64") else []),
     }
 )
+
+XLA_DEFECTS = frozenset({Defect.EXTREMES_SKIP_NAN})
 
 IREE_FLAGS = {
     "iree-hal-target-device": "local",
@@ -56,10 +58,15 @@ IREE_CAPABILITIES = Capabilities(
     STANDARD_DTYPES - {torch.float64, torch.complex64, torch.complex128},
     unbounded_shapes=True,
     missing=frozenset(
-        {"fft", "cholesky", "triangular_solve"}  # their ops fall back
-        | {"barrier", "dynamic_gather", "index_bounds", "full_range_math"}  # lowering.hlo works around these
+        {Feature.FFT, Feature.CHOLESKY, Feature.TRIANGULAR_SOLVE}  # their ops fall back
+        | {
+            Feature.BARRIER,
+            Feature.DYNAMIC_GATHER,
+            Feature.INDEX_BOUNDS,
+            Feature.FULL_RANGE_MATH,
+        }  # lowering.hlo works around these
     ),
-    traits=frozenset({"matrix_dots", "updates_in_pieces"}),
+    traits=frozenset({Trait.MATRIX_DOTS, Trait.UPDATES_IN_PIECES}),
 )
 
 
@@ -68,7 +75,10 @@ class Cpu(Accelerator):
     device_type = "cpu"
     compilers = {  # noqa: RUF012
         "xla": Capabilities(
-            STANDARD_DTYPES, memory_kinds=frozenset({"device", "pinned_host"}), traits=XLA_TRAITS
+            STANDARD_DTYPES,
+            memory_kinds=frozenset({"device", "pinned_host"}),
+            traits=XLA_TRAITS,
+            defects=XLA_DEFECTS,
         ),
         "iree": IREE_CAPABILITIES,
     }
@@ -90,7 +100,7 @@ class Cpu(Accelerator):
         return super().create_compiler(name, device)
 
     def link(self, device: torch.device) -> Link:
-        from torch_disc.runtime.host_link import HostLink
+        from torch_disc.runtime.xla.host_link import HostLink
 
         return HostLink(self.threads(), XLA_FLAGS)
 

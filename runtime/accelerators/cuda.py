@@ -12,6 +12,7 @@ import torch
 from torch_disc.errors import CompileError, DiscError
 from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
 from torch_disc.specs import Capabilities
+from torch_disc.traits import Trait
 
 if TYPE_CHECKING:
     from torch_disc.runtime.compilers.xla import Link
@@ -20,7 +21,7 @@ ALIGNMENT = 16  # what XLA's kernels assume of an input
 LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that torch calls 0
 
 XLA_FLAGS: dict[str, bool | int | str] = {}
-XLA_TRAITS = frozenset({"half_products", "large_attention_blocks", "fused_attention_kernels"})
+XLA_TRAITS = frozenset({Trait.HALF_PRODUCTS, Trait.LARGE_ATTENTION_BLOCKS, Trait.FUSED_ATTENTION_KERNELS})
 
 
 class Cuda(Accelerator):
@@ -38,11 +39,11 @@ class Cuda(Accelerator):
     def device(self, index: int | None = None) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
-    def live_traits(self) -> frozenset[str]:
+    def live_traits(self) -> frozenset[Trait]:
         # These also reflect the older allow_tf32 flags, which raise if the user has set the newer ones.
         settings = {
-            "tf32_matmul": torch.backends.cuda.matmul.fp32_precision,
-            "tf32_convolution": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+            Trait.TF32_MATMUL: torch.backends.cuda.matmul.fp32_precision,
+            Trait.TF32_CONVOLUTION: torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
         }
         return frozenset(trait for trait, precision in settings.items() if precision == "tf32")
 
@@ -54,8 +55,8 @@ class Cuda(Accelerator):
         )
 
     def link(self, device: torch.device) -> Link:
-        from torch_disc.runtime import pjrt
-        from torch_disc.runtime.device_link import DlpackLink
+        from torch_disc.runtime.xla import pjrt
+        from torch_disc.runtime.xla.device_link import DlpackLink
 
         plugin = _plugin()
         try:

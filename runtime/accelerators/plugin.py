@@ -41,7 +41,7 @@ class PjrtAccelerator(Accelerator):
 
     @functools.cached_property
     def client(self) -> Any:
-        from torch_disc.runtime import pjrt
+        from torch_disc.runtime.xla import pjrt
 
         try:
             return pjrt.plugin_client(self.name, self.library, self.options)
@@ -66,7 +66,7 @@ class PjrtAccelerator(Accelerator):
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def link(self, device: torch.device) -> Link:
-        from torch_disc.runtime import pjrt
-        from torch_disc.runtime.device_link import CopyingLink
+        from torch_disc.runtime.xla import pjrt
+        from torch_disc.runtime.xla.device_link import CopyingLink
 
         return CopyingLink(pjrt.Device(self.client, device.index or 0), {})

@@ -27,9 +27,9 @@ class Bundle(CacheArtifact):
         return _TYPE
 
     def populate_cache(self) -> None:
-        from torch_disc.runtime.cache.container import FormatError, unpack
         from torch_disc.runtime.cache.folder import Name
         from torch_disc.runtime.cache.store import open_store
+        from torch_disc.runtime.formats.container import FormatError, unpack
 
         store = open_store()
         if store is None or not store.writable:
@@ -60,7 +60,7 @@ class _OpenBundle(Bundle):
 
     @property
     def content(self) -> bytes:
-        from torch_disc.runtime.cache.container import Container, pack
+        from torch_disc.runtime.formats.container import Container, pack
 
         entries = {str(name): store.get_packed(name) for name, store in list(self.used.items())}
         present = {label: data for label, data in entries.items() if data is not None}

@@ -11,13 +11,13 @@ from typing import Literal, TypeVar
 
 from torch_disc.counters import count
 from torch_disc.runtime.cache import bundles
-from torch_disc.runtime.cache.container import Container, FormatError
-from torch_disc.runtime.cache.encoding import to_json
 from torch_disc.runtime.cache.folder import Name
 from torch_disc.runtime.cache.keys import make_key
 from torch_disc.runtime.cache.memory import MemoryCache
 from torch_disc.runtime.cache.store import open_store
 from torch_disc.runtime.compilers import Compiler
+from torch_disc.runtime.formats.container import Container, FormatError
+from torch_disc.runtime.formats.encoding import to_json
 from torch_disc.specs import Artifact, Executable, Program
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_disc.runtime.cache.container import Container, FormatError, unpack
 from torch_disc.runtime.cache.trust import distrust
+from torch_disc.runtime.formats.container import Container, FormatError, unpack
 
 _BLOCK = 4096
 _LOW_WATER = 0.9  # eviction frees a tenth of the cap, so that few writes pay for a scan

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torch_disc.runtime.cache import container
+from torch_disc.runtime.formats import container
 
 
 def make_key(**parts: Any) -> str:

@@ -14,9 +14,9 @@ from typing import TypeVar
 from torch_disc import settings
 from torch_disc.errors import DiscWarning
 from torch_disc.runtime.cache import bundles, locks
-from torch_disc.runtime.cache.container import Container, pack
 from torch_disc.runtime.cache.folder import Folder, Name
 from torch_disc.runtime.cache.trust import distrust
+from torch_disc.runtime.formats.container import Container, pack
 
 log = logging.getLogger(__name__)
 

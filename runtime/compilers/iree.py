@@ -19,8 +19,8 @@ import torch
 from torch_disc.errors import CompileError
 from torch_disc.runtime import background
 from torch_disc.runtime.accelerators.base import Accelerator
-from torch_disc.runtime.alignment import aligned
 from torch_disc.runtime.dispatch import dense_strides
+from torch_disc.runtime.xla.alignment import aligned
 from torch_disc.specs import Executable, Program, Target, TensorSpec
 
 FLAGS = {

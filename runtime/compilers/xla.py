@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from torch_disc.errors import CompileError
-from torch_disc.runtime import pjrt
 from torch_disc.runtime.accelerators.base import Accelerator
 from torch_disc.runtime.memory import note_memory_kind
+from torch_disc.runtime.xla import pjrt
 from torch_disc.specs import Executable, Program, Target, TensorSpec
 
 # Otherwise XLA drops the rounding of a cast that the user wrote.

@@ -12,12 +12,12 @@ from support import assert_same, compile_whole, counting
 from torch_disc import MemoryKind, annotate, get_accelerator
 from torch_disc.errors import CompileError
 from torch_disc.runtime import accelerators as registry
-from torch_disc.runtime import pjrt
 from torch_disc.runtime.accelerators import cuda
 from torch_disc.runtime.accelerators.cpu import Cpu
 from torch_disc.runtime.cache import executables
 from torch_disc.runtime.compilers.xla import XlaCompiler
-from torch_disc.runtime.device_link import DlpackLink
+from torch_disc.runtime.xla import pjrt
+from torch_disc.runtime.xla.device_link import DlpackLink
 
 
 class RecordingStreams:
@@ -151,8 +151,8 @@ def test_the_client_opens_one_gpu_and_preallocates_nothing(monkeypatch):
 
 @pytest.mark.generic
 def test_a_mixed_graph_is_split_at_its_transfers():
-    from torch_disc.compiled_graph import CompiledGraph
-    from torch_disc.lowering.graph import Graph, Node, TensorType, Var
+    from torch_disc.execution.compiled_graph import CompiledGraph
+    from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var
     from torch_disc.options import Options
 
     aten, host, gpu = torch.ops.aten, torch.device("cpu"), torch.device("cuda", 1)

@@ -17,7 +17,7 @@ from support import (
     counting,
     with_gradients,
 )
-from torch_disc.lowering import library
+from torch_disc.planning import library
 
 pytestmark = pytest.mark.cuda
 

@@ -22,7 +22,7 @@ from torch_disc import (
     get_accelerator,
 )
 from torch_disc.runtime import accelerators as registry
-from torch_disc.runtime import pjrt
+from torch_disc.runtime.xla import pjrt
 
 HERE = Path(__file__).parent
 

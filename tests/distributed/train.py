@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torch_disc
-from torch_disc.compiled_graph import CompiledGraph
+from torch_disc.execution.compiled_graph import CompiledGraph
 
 STEPS = 4
 

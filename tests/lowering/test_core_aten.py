@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_disc.lowering.decompositions import decompositions
+from torch_disc.lowering.frontend.decompositions import decompositions
 from torch_disc.lowering.registry import rules
 
 aten = torch.ops.aten

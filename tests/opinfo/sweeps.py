@@ -10,7 +10,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_disc.buckets import bucket
+from torch_disc.execution.buckets import bucket
 
 ENTRIES = {entry.full_name: entry for entry in op_db}
 

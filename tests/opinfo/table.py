@@ -10,7 +10,7 @@ import torch
 from opinfo import exceptions
 from opinfo.judge import STATUSES
 from opinfo.sweeps import ENTRIES, SWEEPS
-from torch_disc.lowering.decompositions import decompositions
+from torch_disc.lowering.frontend.decompositions import decompositions
 from torch_disc.lowering.registry import rules
 
 PAGE = """\

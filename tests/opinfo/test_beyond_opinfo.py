@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import assert_gradients_lowered, assert_lowered, assert_same, compile_whole
-from torch_disc.lowering import decompositions
+from torch_disc.lowering.frontend import decompositions
 
 aten = torch.ops.aten
 

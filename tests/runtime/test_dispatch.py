@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from support import assert_same, compile_whole, counting
-from torch_disc.lowering.dtypes import ELEMENTS
-from torch_disc.region import Region
-from torch_disc.runtime import pjrt
+from torch_disc.execution.region import Region
+from torch_disc.lowering.ir.dtypes import ELEMENTS
+from torch_disc.runtime.xla import pjrt
 
 
 def scale(x):

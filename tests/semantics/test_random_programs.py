@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from support import assert_same, compile_whole
-from torch_disc.lowering import in_place
+from torch_disc.planning.mutation import in_place
 from torch_disc.runtime import dispatch
 
 DTYPES = [torch.float32] * 3 + [

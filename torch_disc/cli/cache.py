@@ -13,9 +13,9 @@ from typing import Any
 
 from torch_disc import settings
 from torch_disc.errors import ConfigurationError, DiscError
-from torch_disc.runtime.cache.container import Container, FormatError
 from torch_disc.runtime.cache.folder import Folder, Listing
 from torch_disc.runtime.cache.trust import distrust
+from torch_disc.runtime.formats.container import Container, FormatError
 
 
 @dataclass(frozen=True)

@@ -122,8 +122,8 @@ def _tiny_compile(accelerator: Accelerator, compiler: str) -> float:
 
     import torch
 
-    from torch_disc.annotating import annotate
     from torch_disc.backend import disc
+    from torch_disc.planning.annotating import annotate
 
     name = accelerator.name
 

@@ -22,7 +22,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from torch_disc.exporting import archive, manifest, plain
+    from torch_disc.exporting import manifest, plain
+    from torch_disc.runtime.formats import archive
 
     if (
         arguments.output

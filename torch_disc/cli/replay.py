@@ -24,8 +24,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from torch_disc.debugging import reproducer
-    from torch_disc.debugging.comparison import difference
+    from torch_disc.execution.verify import reproducer
+    from torch_disc.execution.verify.comparison import difference
     from torch_disc.runtime.accelerators import accelerator_for
     from torch_disc.runtime.dispatch import Launcher, Layout, dense_strides
 

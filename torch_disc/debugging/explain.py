@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch_disc import events
-from torch_disc.compiled_graph import CompiledGraph
 from torch_disc.debugging.isolation import run_afresh
 from torch_disc.debugging.report import Break, ExecutableReport, GraphReport, OpReport, RegionReport, Report
 from torch_disc.errors import ConfigurationError
-from torch_disc.lowering.graph import Node, TensorType, Var, leaves
+from torch_disc.execution.compiled_graph import CompiledGraph
+from torch_disc.execution.region import Region
+from torch_disc.lowering.ir.graph import Node, TensorType, Var, leaves
+from torch_disc.lowering.ir.shapes import Size, numel
 from torch_disc.lowering.portable import plain_text
-from torch_disc.lowering.shapes import Size, numel
-from torch_disc.placement import Decision, Kind
-from torch_disc.region import Region
+from torch_disc.planning.placement import Decision, Kind
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -13,26 +13,27 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from torch_disc import __version__, events
 from torch_disc.errors import ConfigurationError, UnsupportedError
-from torch_disc.exporting import archive, programs, trees
+from torch_disc.exporting import programs, trees
 from torch_disc.exporting.formulas import spell_out
 from torch_disc.exporting.manifest import KIND, Executable, Failure, Input, Manifest, Output
 from torch_disc.exporting.tracing import Dimensions, formula, trace
-from torch_disc.lowering import generator
-from torch_disc.lowering.boundary import row_major
-from torch_disc.lowering.builder import Sizes
-from torch_disc.lowering.graph import Graph, Node, Var, leaves
-from torch_disc.lowering.importer import import_graph
+from torch_disc.lowering.frontend import generator
+from torch_disc.lowering.frontend.importer import import_graph
+from torch_disc.lowering.hlo.builder import Sizes
+from torch_disc.lowering.ir.boundary import row_major
+from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
+from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size
 from torch_disc.lowering.module import lower
 from torch_disc.lowering.registry import why_unsupported
-from torch_disc.lowering.shapes import NeedsStaticSizes, Size
 from torch_disc.runtime import cache
 from torch_disc.runtime.accelerators import Accelerator, accelerator_for
-from torch_disc.runtime.cache.encoding import to_json
+from torch_disc.runtime.formats import archive
+from torch_disc.runtime.formats.encoding import to_json
 from torch_disc.specs import Program
+from torch_disc.torch_private.tensors import pytree
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch_disc.runtime.cache.container import FormatError
+from torch_disc.runtime.formats.container import FormatError
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

@@ -16,12 +16,12 @@ import torch
 from torch_disc import events
 from torch_disc.errors import CompileError, ConfigurationError, DiscError
 from torch_disc.exporting import manifest, programs, signature, trees
-from torch_disc.exporting.archive import StrPath
 from torch_disc.runtime import cache, forking
 from torch_disc.runtime.accelerators import Accelerator, accelerator_for
-from torch_disc.runtime.cache.encoding import to_json
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.runtime.dispatch import Launcher, Layout, dense_strides
+from torch_disc.runtime.formats.archive import StrPath
+from torch_disc.runtime.formats.encoding import to_json
 from torch_disc.specs import Executable, Program
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_disc.exporting import archive, trees
+from torch_disc.exporting import trees
 from torch_disc.exporting.formulas import evaluate
-from torch_disc.runtime.cache.container import FormatError
-from torch_disc.runtime.cache.encoding import from_json
+from torch_disc.runtime.formats import archive
+from torch_disc.runtime.formats.container import FormatError
+from torch_disc.runtime.formats.encoding import from_json
 
 KIND = "model"
 ROLES = ("argument", "weight", "seed", "symbol")

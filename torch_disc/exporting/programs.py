@@ -10,8 +10,8 @@ import torch
 
 from torch_disc.errors import CompileError
 from torch_disc.exporting.manifest import Array, Manifest
-from torch_disc.runtime import pjrt
 from torch_disc.runtime.accelerators import Accelerator
+from torch_disc.runtime.xla import pjrt
 from torch_disc.specs import Check, Program, TensorSpec
 
 # Every supported jaxlib reads this version of StableHLO, whichever of them wrote it.

@@ -9,17 +9,17 @@ import sympy
 import torch
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.printers import PythonPrinter
 
 from torch_disc.errors import UnsupportedError
 from torch_disc.exporting.formulas import evaluate
 from torch_disc.exporting.manifest import Symbol
-from torch_disc.lowering.decompositions import decompositions
-from torch_disc.lowering.generator import share_seeds
-from torch_disc.lowering.graph import Var
-from torch_disc.lowering.shapes import Size, symbols_of, to_sympy
-from torch_disc.runtime.cache.container import FormatError
+from torch_disc.lowering.frontend.decompositions import decompositions
+from torch_disc.lowering.frontend.generator import share_seeds
+from torch_disc.lowering.ir.graph import Var
+from torch_disc.lowering.ir.shapes import Size, symbols_of, to_sympy
+from torch_disc.runtime.formats.container import FormatError
+from torch_disc.torch_private.symbolic import PythonPrinter
+from torch_disc.torch_private.tensors import pytree
 
 
 def trace(

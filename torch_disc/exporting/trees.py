@@ -9,10 +9,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from torch_disc.errors import DiscError, UnsupportedError
 from torch_disc.exporting.formulas import evaluate
+from torch_disc.torch_private.tensors import pytree
 
 Tree = dict[str, Any]
 Assemble = Callable[[Sequence[Any], Mapping[str, int]], Any]  # from the outputs and the symbols

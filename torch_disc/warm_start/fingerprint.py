@@ -13,8 +13,9 @@ from typing import Any
 import sympy
 import torch
 
-from torch_disc.lowering.graph import Source
-from torch_disc.lowering.shapes import Size
+from torch_disc.lowering.ir.graph import Source
+from torch_disc.lowering.ir.shapes import Size
+from torch_disc.torch_private.operators import HigherOrderOperator, OperatorBase, OpOverloadPacket
 
 # Their operators are defined by torch's version. Anyone else's can change with no sign in a graph.
 _TORCH_NAMESPACES = {"aten", "prims", "prim", "rngprims", "_c10d_functional", "_c10d_functional_autograd"}
@@ -55,7 +56,7 @@ class Fingerprint:
 
     def other(self, value: Any) -> str:
         """Anything but the literals and sequences that most of a graph is made of."""
-        if isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+        if isinstance(value, (OperatorBase, OpOverloadPacket)):
             return self.operator(value)
         if isinstance(value, Mapping):
             return "dict" + self.describe(list(value.items()))
@@ -76,7 +77,7 @@ class Fingerprint:
         raise Uncacheable(f"it holds a {type(value).__qualname__}")
 
     def operator(self, op: Any) -> str:
-        if isinstance(op, torch._ops.HigherOrderOperator):
+        if isinstance(op, HigherOrderOperator):
             return f"higher_order.{op.name()}"
         if not is_torch_operator(op):
             raise Uncacheable(f"the definition of {op} may change")
@@ -96,7 +97,7 @@ def is_versioned(function: Any) -> bool:
     if isinstance(function, functools.partial):
         bound = [function.func, *function.args, *function.keywords.values()]
         return all(is_versioned(item) for item in bound if callable(item))
-    if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if isinstance(function, OperatorBase | OpOverloadPacket):
         return True
     # `functools.wraps` copies __module__, but not a function's globals.
     module = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None)

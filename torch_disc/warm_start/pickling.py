@@ -10,21 +10,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_disc.lowering.graph import Source
+from torch_disc.lowering.ir.graph import Source
+from torch_disc.torch_private.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch_disc.torch_private.tensors import FakeTensor, without_modes
 
 
 def dumps(value: Any, sources: Sequence[Source]) -> bytes:
     """Store each Source as its position in `sources`, so that `loads` can supply today's lines."""
     file = io.BytesIO()
-    with _disable_current_modes():
+    with without_modes():
         _Pickler(file, sources).dump(value)
     return file.getvalue()
 
 
 def loads(data: bytes, sources: Sequence[Source]) -> Any:
-    with _disable_current_modes():  # literals are real tensors, even under a fake mode
+    with without_modes():  # literals are real tensors, even under a fake mode
         return _Unpickler(io.BytesIO(data), sources).load()
 
 
@@ -36,11 +37,11 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Source):
             return _source_at, (self._positions.get(value),)
-        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(value, OpOverload | OpOverloadPacket):
             return _operator, (str(value),)
-        if isinstance(value, torch._ops.HigherOrderOperator):
+        if isinstance(value, HigherOrderOperator):
             return _operator, (f"higher_order.{value.name()}", type(value).__module__)
-        if isinstance(value, torch._subclasses.FakeTensor | torch.SymInt):
+        if isinstance(value, FakeTensor | torch.SymInt):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to one trace")
         return NotImplemented
 

@@ -13,18 +13,18 @@ from typing import Any
 
 import jaxlib.version
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_disc.lowering.builder import Sizes
-from torch_disc.lowering.graph import Graph, Node, Source, TensorType, Var
+from torch_disc.lowering.hlo.builder import Sizes
+from torch_disc.lowering.ir.graph import Graph, Node, Source, TensorType, Var
 from torch_disc.lowering.module import lower
 from torch_disc.lowering.registry import rules
-from torch_disc.runtime.cache.container import Container
-from torch_disc.runtime.cache.encoding import from_json, to_json
 from torch_disc.runtime.cache.folder import Name
 from torch_disc.runtime.cache.keys import make_key
 from torch_disc.runtime.cache.store import open_store
+from torch_disc.runtime.formats.container import Container
+from torch_disc.runtime.formats.encoding import from_json, to_json
 from torch_disc.specs import Capabilities, Program
+from torch_disc.torch_private.tensors import without_modes
 from torch_disc.warm_start.fingerprint import Fingerprint, Uncacheable, digest, is_versioned
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class _GraphFingerprint(Fingerprint):
         if isinstance(value, Graph | TensorType | Sizes):
             return self._fields(value)
         if type(value) is torch.Tensor:  # a literal, which becomes a constant of the module
-            with _disable_current_modes():
+            with without_modes():
                 return "tensor" + self.describe((value.dtype, value.shape, digest(repr(value.tolist()))))
         return super().other(value)
 

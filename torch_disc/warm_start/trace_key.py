@@ -15,11 +15,12 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torch_disc.lowering.importer import source_of
+from torch_disc.lowering.frontend.importer import source_of
+from torch_disc.torch_private.operators import HigherOrderOperator
+from torch_disc.torch_private.tensors import FakeTensor
 from torch_disc.warm_start.fingerprint import (
     Fingerprint,
     Uncacheable,
@@ -80,7 +81,7 @@ class TraceFingerprint(Fingerprint):
         return super().other(value)
 
     def operator(self, op: Any) -> str:
-        if isinstance(op, torch._ops.HigherOrderOperator) and op.name() not in _SELF_CONTAINED:
+        if isinstance(op, HigherOrderOperator) and op.name() not in _SELF_CONTAINED:
             raise Uncacheable(f"{op.name()} may depend on more than its arguments")
         return super().operator(op)
 
@@ -97,7 +98,7 @@ class TraceFingerprint(Fingerprint):
             target = operator.attrgetter(target)(module)
             if not isinstance(target, fx.GraphModule):
                 raise Uncacheable(f"it holds on to a {type(target).__name__}, {node.target}")
-        elif not isinstance(target, torch._ops.HigherOrderOperator):
+        elif not isinstance(target, HigherOrderOperator):
             try:
                 check_node_safe(node)  # knows which of torch's Python functions read hidden state
             except BypassAOTAutogradCache as error:

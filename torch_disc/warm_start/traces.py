@@ -21,14 +21,14 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
-from torch._subclasses import FakeTensor
 
 from torch_disc.counters import count
-from torch_disc.lowering.graph import Graph
-from torch_disc.runtime.cache.container import Container
+from torch_disc.lowering.ir.graph import Graph
 from torch_disc.runtime.cache.folder import Name
 from torch_disc.runtime.cache.keys import make_key
 from torch_disc.runtime.cache.store import Store
+from torch_disc.runtime.formats.container import Container
+from torch_disc.torch_private.tensors import FakeTensor
 from torch_disc.warm_start import pickling
 from torch_disc.warm_start.fingerprint import Uncacheable
 from torch_disc.warm_start.trace_key import TraceFingerprint, decomposed_operators, require_plain_context

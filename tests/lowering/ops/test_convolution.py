@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from support import assert_gradients_lowered, assert_lowered, assert_padded, compile_whole
-from torch_disc.lowering.convolution import correlation, direct, patches
+from torch_disc.lowering.forms.convolution import correlation, direct, patches
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from support import assert_gradients_lowered, assert_same, compile_whole, counting, with_gradients
-from torch_disc.lowering import library
 from torch_disc.lowering.ops import attention
+from torch_disc.planning import library
 from torch_disc.runtime.accelerators import cuda
 from torch_disc.runtime.accelerators.cpu import Cpu
 

@@ -7,7 +7,7 @@ from torch import distributions
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_lowered, assert_same, compile_whole, counting
-from torch_disc.lowering import generator
+from torch_disc.lowering.frontend import generator
 
 N = 20_000
 # The Kolmogorov-Smirnov distance that a true sample of N exceeds once in a million.

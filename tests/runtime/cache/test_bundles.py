@@ -6,7 +6,7 @@ from torch.compiler._cache import CacheArtifactManager
 
 from torch_disc.errors import DiscWarning
 from torch_disc.runtime.cache.bundles import Bundle
-from torch_disc.runtime.cache.container import Container, pack
+from torch_disc.runtime.formats.container import Container, pack
 
 
 def test_bundle_carries_hits_and_compiles_of_every_save_to_an_empty_cache(tmp_path, monkeypatch):

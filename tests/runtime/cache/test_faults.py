@@ -13,7 +13,7 @@ import cache_scenarios as scenarios
 import pytest
 from cache_support import Child, entry_files, in_new_process, processes, source_of
 
-from torch_disc.runtime.cache.container import pack, unpack
+from torch_disc.runtime.formats.container import pack, unpack
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as two users")
 

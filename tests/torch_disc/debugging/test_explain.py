@@ -9,7 +9,7 @@ from torch import nn
 
 import torch_disc
 from support import counting
-from torch_disc.lowering.library import SORTED_ELEMENTS
+from torch_disc.planning.library import SORTED_ELEMENTS
 
 
 def function(x):

@@ -17,7 +17,8 @@ import torch_disc
 from support import assert_same, counting
 from torch_disc import DiscError
 from torch_disc.cli import main
-from torch_disc.exporting import archive, formulas
+from torch_disc.exporting import formulas
+from torch_disc.runtime.formats import archive
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -207,7 +208,7 @@ def test_the_command_prints_plain_stablehlo(file, capsys):
 
 
 def test_the_command_builds_in_weights_of_every_kind(tmp_path, capsys):
-    from torch_disc.runtime import pjrt
+    from torch_disc.runtime.xla import pjrt
 
     holder = nn.Module()
     dtypes = (torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.complex64)

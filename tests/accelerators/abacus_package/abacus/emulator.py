@@ -3,7 +3,7 @@
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torch_disc.runtime import pjrt
+from torch_disc.runtime.xla import pjrt
 
 _setup_privateuseone_for_python_backend("abacus")
 library = torch.library.Library("aten", "IMPL", "PrivateUse1")

@@ -1,0 +1,1 @@
+"""Equivalent ways to write a computation, and the choice among them."""

@@ -1,0 +1,268 @@
+"""Emits MLIR operations on values whose sizes may be symbolic.
+
+A Value's `shape` is always its true shape. How a Size in it is stored depends on the module:
+
+- exact: every size was substituted, and rules see plain ints;
+- padded: the axis has its bucket's largest length, and whatever lies past the true length is
+  garbage, which the primitives in `hlo` keep out of every result;
+- unbounded: the axis is `?`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import sympy
+import torch
+from jaxlib.mlir import ir
+
+from torch_disc.lowering.ir.dtypes import ELEMENTS, to_numpy
+from torch_disc.lowering.ir.shapes import Dim, NeedsStaticSizes, Scalar, Shape, Size, numel, substitute
+from torch_disc.specs import Capabilities, Check
+from torch_disc.torch_private.symbolic import ValueRanges, bound_sympy
+
+Operand: TypeAlias = "Value | Scalar"
+Type: TypeAlias = tuple[torch.dtype, Sequence[Dim]]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a module knows about its symbols. The others are passed to it at run time."""
+
+    exact: Mapping[sympy.Symbol, int | float] = field(default_factory=dict)
+    buckets: Mapping[sympy.Symbol, tuple[int, int]] = field(default_factory=dict)  # inclusive
+    unbounded: bool = False
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        function = getattr(_hlo(), name)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _hlo() -> Any:
+    from torch_disc.lowering import hlo  # built on this module
+
+    return hlo
+
+
+@dataclass(frozen=True)
+class Transposed:
+    source: Value
+    permutation: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    source: Value
+    axes: tuple[int, ...]  # where each of the source's went
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    source: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in the module. Operators broadcast, and give a Python number the tensor's dtype."""
+
+    builder: Builder
+    ir: ir.Value
+    dtype: torch.dtype
+    shape: Shape
+    origin: Transposed | Broadcast | Reshaped | None = None  # lets a consumer work on the source
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Dim:
+        return numel(self.shape)
+
+    def to(self, dtype: torch.dtype) -> Value:
+        return _hlo().convert(self, dtype)
+
+    def __repr__(self) -> str:
+        return f"Value({self.dtype}, {list(self.shape)})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Value has no truth value while lowering: use hlo.where.")
+
+    def __neg__(self) -> Value:
+        return _hlo().negate(self)
+
+    def __invert__(self) -> Value:
+        return _hlo().invert(self)
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", True)  # truncates integers
+    __and__, __rand__ = _binary("and_"), _binary("and_", True)
+    __or__, __ror__ = _binary("or_"), _binary("or_", True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", True)
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+
+
+class Builder:
+    """The state of one module while it is built, inside an MLIR context, location and insertion point."""
+
+    def __init__(
+        self, sizes: Sizes, capabilities: Capabilities, pause: Callable[[], None] = lambda: None
+    ) -> None:
+        self.pause = pause
+        self.sizes = sizes
+        self.capabilities = capabilities
+        self.symbols: dict[sympy.Symbol, Value] = {}
+        self.checks: list[Check] = []
+        self.failure: Value | None = None  # the number of the first check that failed, or 0
+        self.opaque_true: Value | None = None  # set inside loops, where it stands in for barriers
+        self.where = ""  # the op and the user's line that are being lowered
+        self._memo: dict[Hashable, Any] = {}
+        self._types: dict[Hashable, ir.Type] = {}
+        self._bounds: dict[Size, int] = {}
+        self._specialized: dict[Size, Any] = {}
+
+    def specialize(self, value: Any) -> Any:
+        """Substitute the symbols whose values this module is built for."""
+        if not isinstance(value, Size):
+            return value
+        if value not in self._specialized:
+            self._specialized[value] = substitute(value, self.sizes.exact)
+        return self._specialized[value]
+
+    def is_padded(self, size: Dim) -> bool:
+        return isinstance(size, Size) and not self.sizes.unbounded
+
+    def is_unbounded(self, *sizes: Dim) -> bool:
+        return self.sizes.unbounded and any(isinstance(size, Size) for size in sizes)
+
+    def stored(self, size: Dim) -> Dim:
+        """The length that an axis of this size has in memory."""
+        if not isinstance(size, Size) or self.sizes.unbounded:
+            return size
+        if size not in self._bounds:
+            if not size.expr.free_symbols <= self.sizes.buckets.keys():
+                raise NeedsStaticSizes(f"a bound on {size}")
+            ranges = {symbol: ValueRanges(*bucket) for symbol, bucket in self.sizes.buckets.items()}
+            upper = bound_sympy(size.expr, ranges).upper
+            if not isinstance(upper, sympy.Integer):
+                raise NeedsStaticSizes(f"a bound on {size}")
+            self._bounds[size] = max(int(upper), 1)
+        return self._bounds[size]
+
+    def stored_shape(self, shape: Sequence[Dim]) -> Shape:
+        return tuple(map(self.stored, shape))
+
+    def tensor_type(self, dtype: torch.dtype, shape: Sequence[Dim]) -> ir.Type:
+        key = (dtype, tuple(shape))
+        if key not in self._types:
+            unknown = ir.ShapedType.get_dynamic_size()
+            lengths = [unknown if isinstance(n, Size) else n for n in self.stored_shape(shape)]
+            self._types[key] = ir.RankedTensorType.get(lengths, ir.Type.parse(ELEMENTS[dtype][0]))
+        return self._types[key]
+
+    def emit_many(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        results: Sequence[Type],
+        bodies: Sequence[Callable[[ir.Region], None]] = (),
+        **attributes: Any,
+    ) -> list[Value]:
+        """Emit an operation. A bare name is StableHLO's; ints, bools and int lists become attributes."""
+        operation = ir.Operation.create(
+            name if "." in name else f"stablehlo.{name}",
+            results=[self.tensor_type(*result) for result in results],
+            operands=[operand.ir for operand in operands],
+            attributes={key: _attribute(value) for key, value in attributes.items()},
+            regions=len(bodies),
+        )
+        for index, fill in enumerate(bodies):
+            fill(operation.regions[index])
+        return [
+            Value(self, operation.results[i], dtype, tuple(shape)) for i, (dtype, shape) in enumerate(results)
+        ]
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        dtype: torch.dtype,
+        shape: Sequence[Dim],
+        **attributes: Any,
+    ) -> Value:
+        return self.emit_many(name, operands, [(dtype, shape)], **attributes)[0]
+
+    def body(
+        self, function: Callable[..., Value | Sequence[Value]], parameters: Sequence[Type]
+    ) -> Callable[[ir.Region], None]:
+        """A region for `emit_many`, made by calling `function` on its parameters."""
+
+        def fill(region: ir.Region) -> None:
+            block = region.blocks.append(*(self.tensor_type(*parameter) for parameter in parameters))
+            with ir.InsertionPoint(block), self._scope():
+                arguments = [
+                    Value(self, block.arguments[i], t, tuple(s)) for i, (t, s) in enumerate(parameters)
+                ]
+                results = function(*arguments)
+                self.emit_many("return", [results] if isinstance(results, Value) else results, [])
+
+        return fill
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        # Nothing made inside is visible outside, and a reducer may use nothing from outside.
+        outer, self._memo = self._memo, {}
+        try:
+            yield
+        finally:
+            self._memo = outer
+
+    def bind(self, symbol: sympy.Symbol, value: Value) -> None:
+        """Give a symbol a value that the module computes."""
+        self.symbols[symbol] = value
+        self._memo.clear()  # a loop's condition and its body may each bind the same symbol
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Reuse a value that was emitted earlier in this block."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def constant(self, data: Any, dtype: torch.dtype) -> Value:
+        """A number, nested list or NumPy array."""
+        array = to_numpy(data, dtype)
+
+        def make() -> Value:
+            tensor_type = self.tensor_type(dtype, array.shape)
+            if dtype == torch.bool:
+                # MLIR's raw layout of i1 differs between releases.
+                return self.constant(array, torch.uint8).to(dtype) if array.size != 1 else splat(tensor_type)
+            raw = array.view(np.uint16) if dtype == torch.bfloat16 else array
+            value = ir.DenseElementsAttr.get(raw, type=tensor_type.element_type, shape=array.shape)
+            return self.emit("constant", [], dtype, array.shape, value=value)
+
+        def splat(tensor_type: ir.Type) -> Value:
+            value = ir.DenseElementsAttr.get_splat(tensor_type, ir.BoolAttr.get(bool(array)))
+            return self.emit("constant", [], dtype, array.shape, value=value)
+
+        return self.once((dtype, array.shape, array.tobytes()), make)
+
+
+def _attribute(value: Any) -> ir.Attribute:
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int | Size):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
+    if isinstance(value, list | tuple | range):
+        return ir.DenseI64ArrayAttr.get([int(item) for item in value])
+    return value

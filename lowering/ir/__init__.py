@@ -1,0 +1,1 @@
+"""A graph as plain data: nodes, types, and sizes that may be symbolic."""

@@ -1,1 +1,0 @@
-"""Changes to a whole graph that keep its results and make it faster."""

@@ -1,0 +1,1 @@
+"""The stored formats that the cache, exports and reproducers share."""

@@ -1,0 +1,1 @@
+"""How XLA's PJRT clients run on torch's memory."""

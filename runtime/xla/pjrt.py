@@ -1,0 +1,245 @@
+"""Every private jaxlib call.
+
+This module imports neither `jax`, which takes over a second, nor `torch`: run as a script, it is
+the process that compiles for the CPU in the background.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from jaxlib import _jax, utils, version, xla_client
+
+VERSION: str = version.__version__
+HOST_ALIGNMENT = 64  # the CPU client silently copies anything less aligned
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Buffer = Any
+Flags = Mapping[str, bool | int | float | str]
+Error = _jax.JaxRuntimeError
+
+# jaxlib 0.10 would check each result in Python, which imports jax.
+_SKIP_CHECKS = (True,) if "_skip_checks" in _jax.array_result_handler.__doc__ else ()
+_environment_lock = threading.Lock()
+
+
+def _hiding_callers(function: Callable[P, T]) -> Callable[P, T]:
+    """jaxlib has each executable and buffer hold the code of the Python stack that made it.
+
+    Dynamo frees a graph only with its code, and the graph holds them: a cycle that no collector sees.
+    A scope ends the stack here, for this thread alone.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with _jax.TracebackScope():
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """All that jaxlib reads of a jax.core.ShapedArray."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    weak_type: bool = False
+
+
+class _Address:
+    """Shows NumPy the memory at an address, without owning it."""
+
+    def __init__(self, address: int, array: ArrayType) -> None:
+        typestr = f"|V{array.dtype.itemsize}"
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": array.shape,
+            "typestr": typestr,
+            "version": 3,
+        }
+
+
+class Device:
+    """One device of a private PJRT client, which leaves the user's JAX alone."""
+
+    def __init__(self, client: Any, index: int = 0) -> None:
+        self.client = client
+        self.handle = client.local_devices()[index]
+        self._devices = _jax.DeviceList((self.handle,))
+        self._shardings: dict[str, Any] = {}
+
+    def _sharding(self, memory: str = "device") -> Any:
+        if memory not in self._shardings:
+            kind = None if memory == "device" else memory
+            whole = xla_client.HloSharding.replicate()
+            self._shardings[memory] = _jax.GSPMDSharding([self.handle], whole, memory_kind=kind)
+        return self._shardings[memory]
+
+    def fingerprint(self) -> str:
+        """Follows the instruction set that XLA compiles for."""
+        return str(xla_client.get_topology_for_devices([self.handle]).fingerprint())
+
+    def _options(self, flags: Flags) -> Any:
+        options = _jax.CompileOptions()
+        options.env_option_overrides = list(flags.items())
+        options.device_assignment = _jax.DeviceAssignment.create(np.array([[self.handle.id]]))
+        return options
+
+    def compile(self, stablehlo: str | bytes, flags: Flags) -> bytes:
+        return self.client.compile_and_load(stablehlo, [self.handle], self._options(flags)).serialize()
+
+    @_hiding_callers
+    def load(self, binary: bytes, flags: Flags) -> Any:
+        return self.client.deserialize_executable(binary, self._devices, self._options(flags))
+
+    def runner(
+        self, loaded: Any, outputs: Sequence[tuple[ArrayType, str]]
+    ) -> Callable[[list[Buffer]], list[Buffer]]:
+        """How to execute, given each output's type and memory kind."""
+        handlers = [
+            _jax.array_result_handler(array, self._sharding(memory), True, *_SKIP_CHECKS)
+            for array, memory in outputs
+        ]
+        execute, collect = loaded.execute_sharded, _jax.collect_garbage
+
+        @_hiding_callers
+        def run(inputs: list[Buffer]) -> list[Buffer]:
+            collect()  # jaxlib queues the Python objects that a run drops, and leaves it to jax to free them
+            return execute(inputs).consume_with_handlers(handlers)
+
+        return run
+
+    @_hiding_callers
+    def wrap_host_memory(self, address: int, array: ArrayType) -> Buffer:
+        """A buffer that reads whatever lies at an aligned address when it is used."""
+        view = np.asarray(_Address(address, array)).view(array.dtype)
+        zero_copy = _jax.HostBufferSemantics.ZERO_COPY
+        return _jax.batched_device_put(
+            array, self._sharding(), [view], [self.handle], True, False, zero_copy, True
+        )
+
+    @_hiding_callers
+    def lend_host_memory(self, capsule: Any) -> Buffer:
+        """A buffer that may be donated, so that a result is written where it lies. This imports jax.
+
+        Asking for a copy is the one way to PJRT's mutable zero-copy mode, which shares aligned memory.
+        """
+        return _jax.dlpack_managed_tensor_to_buffer(capsule, self.handle, None, True)
+
+    def put(self, data: np.ndarray) -> Buffer:
+        """Copy an array to the device."""
+        array, copy = ArrayType(data.shape, data.dtype), _jax.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
+        return _jax.batched_device_put(array, self._sharding(), [data], [self.handle], True, True, copy, True)
+
+    def ready_stream(self) -> int:
+        """The one kind of stream that `from_dlpack` can wait for."""
+        return self.handle.get_stream_for_external_ready_events()
+
+    @_hiding_callers
+    def from_dlpack(self, capsule: Any, stream: int | None) -> Buffer:
+        """Share memory that is ready once `stream` gets here. Unlike JAX's own, keeps 64-bit types."""
+        return _jax.dlpack_managed_tensor_to_buffer(capsule, self.handle, stream, False)
+
+
+to_dlpack: Callable[..., Any] = _jax.buffer_to_dlpack_managed_tensor
+
+
+def to_numpy(buffer: Buffer) -> np.ndarray:
+    return buffer._single_device_array_to_np_array_did_copy()[0]
+
+
+@_hiding_callers
+def address(buffer: Buffer) -> int:
+    """Waits for the buffer's contents."""
+    return buffer.block_until_ready().unsafe_buffer_pointer()
+
+
+def output_memory_kinds(loaded: Any) -> Sequence[str]:
+    return loaded.get_output_memory_kinds()[0]
+
+
+def optimized_hlo(loaded: Any) -> str:
+    return loaded.get_hlo_text()
+
+
+def temporary_bytes(loaded: Any) -> int:
+    return loaded.get_compiled_memory_stats().temp_size_in_bytes
+
+
+def to_portable(stablehlo: str, opset: str) -> bytes:
+    """Unlike StableHLO's own serializer, this one takes the CHLO operations too."""
+    return _jax.mlir.serialize_portable_artifact(stablehlo, opset)
+
+
+def refine_shapes(stablehlo: str) -> bytes:
+    """Make every shape static, in a module whose inputs are. The result is bytecode."""
+    return _jax.mlir.refine_polymorphic_shapes(stablehlo.encode())
+
+
+def _quiet() -> None:
+    # Importing jax would do the same. Without it, creating a client prints progress lines.
+    if "jax" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
+        utils.absl_set_min_log_level(1)
+
+
+def cpu_device(threads: int) -> Device:
+    """Synchronous, since otherwise an input changed after the call would corrupt the result."""
+    _quiet()
+    with _environment_lock:
+        previous = os.environ.get("PJRT_NPROC")
+        os.environ["PJRT_NPROC"] = str(threads)
+        try:
+            return Device(xla_client.make_cpu_client(asynchronous=False, num_devices=1))
+        finally:
+            if previous is None:
+                del os.environ["PJRT_NPROC"]
+            else:
+                os.environ["PJRT_NPROC"] = previous
+
+
+def plugin_client(name: str, library: str, options: Mapping[str, Any]) -> Any:
+    _quiet()
+    if not xla_client.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_dynamically(name, library)
+    return _c_api_client(name, options)
+
+
+def jax_plugin_client(name: str, options: Mapping[str, Any]) -> Any:
+    """A client of a plugin that is packaged for JAX, and so must be loaded by JAX, once for both of us."""
+    from jax._src import xla_bridge
+
+    xla_bridge._discover_and_register_pjrt_plugins()  # starts no client
+    if not xla_client.pjrt_plugin_loaded(name):
+        raise Error("JAX could not load it, and has logged why.")
+    return _c_api_client(name, options)
+
+
+def _c_api_client(name: str, options: Mapping[str, Any]) -> Any:
+    if not xla_client.pjrt_plugin_initialized(name):
+        xla_client.initialize_pjrt_plugin(name)
+    return xla_client.make_c_api_client(name, dict(options))
+
+
+def cpu_compile_request(stablehlo: str, flags: Flags, threads: int) -> tuple[list[str], bytes]:
+    """A command that writes the executable to its output, and the input to give it."""
+    return [sys.executable, "-P", __file__], pickle.dumps((stablehlo, dict(flags), threads))
+
+
+def _serve_request() -> None:
+    stablehlo, flags, threads = pickle.load(sys.stdin.buffer)
+    sys.stdout.buffer.write(cpu_device(threads).compile(stablehlo, flags))
+
+
+if __name__ == "__main__":
+    _serve_request()

@@ -1,0 +1,74 @@
+"""Writes into part of a large input happen in place, unless the old contents are still needed."""
+
+import pytest
+import torch
+
+from support import assert_same, compile_whole
+from torch_disc.execution import compiled_graph
+from torch_disc.planning.mutation.in_place import WRITES
+
+
+def by_index(cache, position, row):
+    cache.index_copy_(1, position, row.expand(4, 1, -1) + 1)
+    return cache.sum(1)
+
+
+def by_slice(cache, position, row):
+    cache[:, 3:5] = row * 2
+    return cache[1].sum()
+
+
+def nested(cache, position, row):
+    cache[2][position] = row
+    cache[3, 7] += row
+    return cache.amax(0)
+
+
+def accumulating(cache, position, row):
+    before = cache.sum()
+    cache[0].index_add_(0, position, row[None], alpha=2)
+    return before, cache.sum()
+
+
+def old_contents_read_later(cache, position, row):
+    updated = cache.index_put((position,), row)
+    total = cache.sum(0)
+    cache.copy_(updated)
+    return total
+
+
+def overlapping(cache, position, row):
+    cache[1:] = cache[:-1].clone()
+    return cache.sum(0)
+
+
+def snapshot(cache, position, row):
+    old = cache[1].clone()
+    cache[1] = row
+    return old, cache[1] + old
+
+
+@pytest.mark.parametrize(
+    ("function", "in_place"),
+    [
+        (by_index, True),
+        (by_slice, True),
+        (nested, True),
+        (accumulating, True),
+        (overlapping, True),
+        (snapshot, True),
+        (old_contents_read_later, False),
+    ],
+)
+def test_write(function, in_place, monkeypatch):
+    graphs, rewrite = [], compiled_graph.write_in_place
+    monkeypatch.setattr(compiled_graph, "write_in_place", lambda g: graphs.append(rewrite(g)) or graphs[-1])
+    want = torch.randn(4, 128, 128)
+    got = want.clone()
+    compiled = compile_whole(function)
+    for position in torch.tensor([[1], [2]]):
+        row = torch.randn(128)
+        assert_same(compiled(got, position, row), function(want, position, row), rtol=1e-4, atol=1e-2)
+        assert_same(got, want)
+    assert got._version > 0
+    assert any(node.op in WRITES for node in graphs[0].nodes) == in_place

@@ -1,0 +1,1 @@
+"""From Dynamo's graph to ours: functional ATen graphs, forward and backward."""

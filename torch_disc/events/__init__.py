@@ -1,0 +1,96 @@
+"""What the pipeline tells `explain`, the dumps, the log and the terminal. Compiled calls never come here."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torch_disc.events.dumps import dump
+from torch_disc.events.progress import showing
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+    from torch_disc.execution.compiled_graph import CompiledGraph
+    from torch_disc.lowering.ir.graph import Graph
+    from torch_disc.runtime.cache import Fetched
+    from torch_disc.specs import Executable, Program
+
+log = logging.getLogger(__name__)
+
+_traces = itertools.count()
+_collected: contextvars.ContextVar[list[CompiledGraph]] = contextvars.ContextVar("collected")
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[CompiledGraph]]:
+    """The graphs that this thread captures meanwhile."""
+    graphs: list[CompiledGraph] = []
+    token = _collected.set(graphs)
+    try:
+        yield graphs
+    finally:
+        _collected.reset(token)
+
+
+def tracing(module: GraphModule) -> contextlib.AbstractContextManager[None]:
+    dump(f"dynamo_{next(_traces)}.py", lambda: module.print_readable(print_output=False))
+    return showing("tracing")
+
+
+def captured(graph: CompiledGraph) -> None:
+    _collected.get([]).append(graph)
+    dump(f"{graph.name}.aten.txt", graph.graph.__str__)
+
+
+def planned(name: str, steps: Graph) -> None:
+    def text() -> str:
+        regions = [f"{node.name} = {node.op.body}" for node in steps.nodes if hasattr(node.op, "body")]
+        return "\n\n".join([str(steps), *regions])
+
+    dump(f"{name}.plan.txt", text)
+
+
+class Build:
+    """How one executable came to be."""
+
+    program: Program
+    executable: Executable
+    source: str  # memory, disk or compiler
+    key: str
+    lower_seconds: float
+    compile_seconds: float  # or to load it
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._start = time.perf_counter()
+
+    def lowered(self, program: Program) -> None:
+        self.program, self.lower_seconds = program, time.perf_counter() - self._start
+        dump(f"{self.name}.{program.digest[:8]}.stablehlo.mlir", lambda: program.stablehlo)
+        self._start = time.perf_counter()
+
+    def fetched(self, fetched: Fetched) -> Executable:
+        self.executable, self.source, self.key = fetched.executable, fetched.source, fetched.key
+        self.compile_seconds = time.perf_counter() - self._start
+        log.info("%s is ready after %.2f s, from: %s", self.name, self.compile_seconds, self.source)
+        dump(f"{self.name}.{self.program.digest[:8]}.optimized.txt", self.optimized_text)
+        return self.executable
+
+    def optimized_text(self) -> str | None:
+        """None if the compiler does not tell."""
+        return getattr(self.executable, "optimized_text", lambda: None)()
+
+    def temporary_bytes(self) -> int | None:
+        return getattr(self.executable, "temporary_bytes", lambda: None)()
+
+
+@contextlib.contextmanager
+def building(name: str) -> Iterator[Build]:
+    with showing(f"compiling {name}"):
+        yield Build(name)

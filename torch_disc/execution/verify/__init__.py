@@ -1,0 +1,1 @@
+"""The option `verify`: compiled code checked against ATen."""

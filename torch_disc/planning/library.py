@@ -1,0 +1,70 @@
+"""Where ATen's kernel was measured to beat every compiled form, by more than ending a region costs.
+
+That cost is 1 to 3 ms on the CPU: after the kernel, OpenMP's idle threads spin on the cores that XLA
+needs. So only work of several milliseconds qualifies. On a GPU it is about 0.1 ms of the host's time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_disc.lowering.ir.graph import Node
+from torch_disc.lowering.ir.shapes import is_static, numel
+from torch_disc.specs import Capabilities
+from torch_disc.traits import Trait
+
+aten = torch.ops.aten
+
+LONG_ATTENTION = 512  # queries and keys
+ATTENTION_FLOPS = 5e8
+SORTED_ELEMENTS = 1 << 20
+FUSED_ATTENTION_SCORES = 1 << 24
+
+_ATTENTION = (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
+_FUSED_ATTENTION = tuple(
+    getattr(aten, f"_scaled_dot_product_{kernel}_attention{direction}").default
+    for kernel in ("efficient", "flash", "cudnn")
+    for direction in ("", "_backward")
+)
+
+
+def _has_many_scores(query: Sequence[Any], key: Sequence[Any]) -> bool:
+    return bool(numel(query[:-1]) * key[2] >= FUSED_ATTENTION_SCORES)
+
+
+def why_library(node: Node, capabilities: Capabilities) -> str | None:
+    """Completes a sentence that starts with the op's name. None if compiled code is the better choice."""
+    if node.op in _ATTENTION and Trait.SLOW_LONG_ATTENTION in capabilities.traits:
+        query, keys = node.arguments["query"].tensor.shape, node.arguments["key"].tensor.shape[2]
+        is_long = is_static(*query, keys) and min(query[2], keys) >= LONG_ATTENTION
+        if is_long and 4 * numel(query) * keys >= ATTENTION_FLOPS:
+            return "is faster in ATen's tiled kernel at this length"
+    if node.op in _FUSED_ATTENTION and Trait.FUSED_ATTENTION_KERNELS in capabilities.traits:
+        query, key = (node.arguments[name].tensor.shape for name in ("query", "key"))
+        if is_static(*query, *key) and _has_many_scores(query, key):
+            return "is faster in ATen's fused kernel at this size"
+    if node.name == "aten.sort" and Trait.SLOW_SORT in capabilities.traits:
+        shape = node.inputs[0].tensor.shape
+        if is_static(*shape) and numel(shape) >= SORTED_ELEMENTS:
+            return "is faster in ATen at this size"
+    return None
+
+
+def keeping_kernels(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """The same decompositions, but attention with dropout stays whole unless it is known to be small."""
+    forwards = table.keys() & _FUSED_ATTENTION[::2]
+    return {**table, **{op: functools.partial(_if_small, table[op]) for op in forwards}}
+
+
+def _if_small(decompose: Callable[..., Any], query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+    is_known = all(isinstance(size, int) for size in (*query.shape, *key.shape))
+    if is_known and not _has_many_scores(query.shape, key.shape):
+        return decompose(query, key, *args, **kwargs)
+    return NotImplemented

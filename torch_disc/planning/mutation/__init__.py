@@ -1,0 +1,1 @@
+"""How an input that the graph changes is written."""

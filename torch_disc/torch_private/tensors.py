@@ -1,0 +1,33 @@
+"""Tensors and storages, below their public interface. Importing this starts neither Dynamo nor sympy."""
+
+from __future__ import annotations
+
+import torch
+from torch._C import _construct_storage_from_data_pointer as storage_at
+from torch._C import _from_dlpack as from_dlpack  # the public one spends microseconds on other arguments
+from torch._C import _to_dlpack as to_dlpack
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
+from torch._subclasses import FakeTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+__all__ = [
+    "FakeTensor", "can_swap_memory", "empty_strided_cpu", "from_dlpack", "is_traceable_wrapper_subclass",
+    "pytree", "storage_at", "swap_memory", "to_dlpack", "user_count", "version", "without_modes",
+]  # fmt: skip
+
+can_swap_memory = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def user_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How many changes in place autograd has counted."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,74 @@
+"""What a compiler declares about itself, in its `Capabilities`. Each member equals its name in lower case."""
+
+import enum
+
+
+class Trait(enum.StrEnum):
+    """A measured fact that chooses among equivalent forms, or a way in which eager behaves on the device."""
+
+    # It calls our own kernels for the host's processor.
+    GENERATED_KERNELS = enum.auto()
+    # Its fast kernels read row-major operands, so rules choose the order in memory.
+    ROW_MAJOR_KERNELS = enum.auto()
+    # It repeats a cheap op in each of its readers, so a shared result is stored.
+    DUPLICATES_PRODUCERS = enum.auto()
+    # It computes a result as late as it can, which holds a backward's gradients at once.
+    DEFERS_RESULTS = enum.auto()
+    # A product copies its right operand on every call.
+    PACKS_RIGHT_OPERAND = enum.auto()
+    # It multiplies bfloat16 matrices without a widened copy.
+    BFLOAT16_DOT = enum.auto()
+    # It multiplies every half type as it is, and accumulates in float32.
+    HALF_PRODUCTS = enum.auto()
+    # A matrix-vector product runs on one core, and a batch of them on several.
+    SERIAL_MATVEC = enum.auto()
+    # With open sizes, it takes only matrices and stacks of them.
+    MATRIX_DOTS = enum.auto()
+    # Matrix products beat its own convolution.
+    CONVOLUTION_BY_PRODUCTS = enum.auto()
+    # Winograd's transforms beat direct 3x3 convolution on many channels.
+    WINOGRAD = enum.auto()
+    # An iteration of a loop costs little.
+    CHEAP_LOOPS = enum.auto()
+    # A block of attention need not fit a cache, but must fill the device.
+    LARGE_ATTENTION_BLOCKS = enum.auto()
+    # ATen's tiled attention is faster on long sequences.
+    SLOW_LONG_ATTENTION = enum.auto()
+    # ATen's fused attention is faster on many scores.
+    FUSED_ATTENTION_KERNELS = enum.auto()
+    # ATen sorts a large tensor faster.
+    SLOW_SORT = enum.auto()
+    # It can write a result over an input.
+    OVERWRITES_INPUTS = enum.auto()
+    # It cannot, so a large update is cut into pieces that stay in the cache.
+    UPDATES_IN_PIECES = enum.auto()
+    # ATen's casts from float to integer overflow as x86's do.
+    X86_CASTS = enum.auto()
+    # The user allows TF32 in matrix products.
+    TF32_MATMUL = enum.auto()
+    # The user allows TF32 in convolutions.
+    TF32_CONVOLUTION = enum.auto()
+
+
+class Defect(enum.StrEnum):
+    """A wrong result of some releases of a compiler, which rules work around."""
+
+    # XLA:CPU, jaxlib 0.10 to 0.12: a large maximum or minimum skips NaN.
+    EXTREMES_SKIP_NAN = enum.auto()
+
+
+class Feature(enum.StrEnum):
+    """What a compiler may lack. An op that needs it falls back, unless `lowering.hlo` has another way."""
+
+    FFT = enum.auto()
+    CHOLESKY = enum.auto()
+    TRIANGULAR_SOLVE = enum.auto()
+    SORT = enum.auto()
+    # `optimization_barrier`.
+    BARRIER = enum.auto()
+    # A gather from an operand with open sizes.
+    DYNAMIC_GATHER = enum.auto()
+    # Clamping or dropping an index that is out of range.
+    INDEX_BOUNDS = enum.auto()
+    # Elementary functions that are right for every argument.
+    FULL_RANGE_MATH = enum.auto()
