@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from torch_disc.counters import count
-from torch_disc.errors import CompileError
+from torch_disc.errors import CompileError, CompilerCrashed
 
 log = logging.getLogger(__name__)
 
@@ -120,14 +120,23 @@ def pause() -> None:
         _worker.resumed = time.perf_counter()
 
 
-def run_compiler(command: Sequence[str], request: bytes) -> bytes:
-    """The output of a compiler process. In the background it inherits the priority, and ends at exit."""
+def run_compiler(command: Sequence[str], request: bytes, rejected: int = 1) -> bytes:
+    """The output of a compiler process, which ends with the status `rejected` if it refuses the module."""
+    try:
+        return _run_process(command, request, rejected)
+    except CompilerCrashed as error:
+        log.warning("Starting the compiler again: %s", error)
+        return _run_process(command, request, rejected)
+
+
+def _run_process(command: Sequence[str], request: bytes, rejected: int) -> bytes:
+    """In the background it inherits the priority, and ends at exit."""
     pipe = subprocess.PIPE
     try:
         # In its own process group, Ctrl-C on the terminal does not look like a failed compile.
         child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
     except OSError as error:
-        raise CompileError(f"Could not start {command[0]}: {error}") from error
+        raise CompilerCrashed(f"Could not start {command[0]}: {error}") from error
     with child:
         try:
             if in_background():
@@ -138,11 +147,15 @@ def run_compiler(command: Sequence[str], request: bytes) -> bytes:
         finally:
             child.kill()
     pause()
-    if child.returncode:
-        raise CompileError(
-            errors.decode(errors="replace").strip() or f"{command[0]} ended with status {child.returncode}"
-        )
-    return output
+    if not child.returncode:
+        return output
+    said, ended = (
+        errors.decode(errors="replace").strip(),
+        f"{command[0]} ended with status {child.returncode}.",
+    )
+    if child.returncode == rejected:
+        raise CompileError(said or ended)
+    raise CompilerCrashed(f"{ended} {said}".strip())
 
 
 def _forget_worker() -> None:

@@ -21,6 +21,10 @@ class CompileError(DiscError):
     """A compiler rejected a module."""
 
 
+class CompilerCrashed(CompileError):
+    """A compiler's process did not start, crashed or was killed. Another might succeed."""
+
+
 class KernelError(CompileError):
     """A generated kernel could not be built or loaded."""
 

@@ -17,7 +17,7 @@ from torch_disc.runtime.compilers.xla import Link, Run, array_type
 from torch_disc.runtime.xla import pjrt
 from torch_disc.runtime.xla.alignment import aligned
 from torch_disc.specs import Executable, Program, TensorSpec
-from torch_disc.torch_private.tensors import empty_strided_cpu, from_dlpack, to_dlpack, without_modes
+from torch_disc.torch_private.tensors import empty_strided_cpu, to_dlpack, without_modes
 
 _address = torch.Tensor.data_ptr
 _memcpy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -102,7 +102,8 @@ class HostLink(Link):
     def compile(self, stablehlo: str) -> bytes:
         if background.in_background():
             # XLA's own threads cannot be given a low priority or be stopped at exit. A process can.
-            return background.run_compiler(*pjrt.cpu_compile_request(stablehlo, self.flags, self._threads))
+            command, request = pjrt.cpu_compile_request(stablehlo, self.flags, self._threads)
+            return background.run_compiler(command, request, pjrt.REJECTED_STATUS)
         return super().compile(stablehlo)
 
     def rehearse(self, run: Run, program: Program) -> None:
@@ -168,7 +169,7 @@ def _receiver(spec: TensorSpec) -> Callable[[pjrt.Buffer], torch.Tensor]:
     shape, dtype = array_type(spec).shape, spec.dtype
     size, strides = _bytes(spec), dispatch.dense_strides(shape, range(len(shape)))
     if size > dispatch.RESIZABLE_BYTES or spec.memory != "device":
-        return lambda buffer: from_dlpack(pjrt.to_dlpack(buffer))
+        return _sharer(shape, strides, dtype, size)
 
     def copy(buffer: pjrt.Buffer) -> torch.Tensor:
         result = empty_strided_cpu(shape, strides, dtype)
@@ -176,3 +177,19 @@ def _receiver(spec: TensorSpec) -> Callable[[pjrt.Buffer], torch.Tensor]:
         return result
 
     return copy
+
+
+def _sharer(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int
+) -> Callable[[pjrt.Buffer], torch.Tensor]:
+    """Not by DLPack, whose deleter only queues the buffer for jaxlib to free at some later call."""
+    if not size:
+        return lambda buffer: empty_strided_cpu(shape, strides, dtype)
+    memory_at = (ctypes.c_char * size).from_address
+
+    def share(buffer: pjrt.Buffer) -> torch.Tensor:
+        memory = memory_at(pjrt.address(buffer))
+        vars(memory)["owner"] = buffer
+        return torch.frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
+
+    return share

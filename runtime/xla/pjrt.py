@@ -6,13 +6,18 @@ the process that compiles for the CPU in the background.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import hashlib
 import os
 import pickle
+import re
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -20,6 +25,7 @@ from jaxlib import _jax, utils, version, xla_client
 
 VERSION: str = version.__version__
 HOST_ALIGNMENT = 64  # the CPU client silently copies anything less aligned
+REJECTED_STATUS = 3  # of a child whose module XLA refused, as against one that crashed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,6 +54,29 @@ def _hiding_callers(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+@contextlib.contextmanager
+def _allowing_transfers() -> Iterator[None]:
+    """JAX's transfer guards hold for every client of the process, and are meant for the user's own."""
+    guards, allow = _jax.guard_lib.thread_local_state(), _jax.guard_lib.TransferGuardLevel.ALLOW
+    before = guards.host_to_device, guards.device_to_host
+    guards.host_to_device = guards.device_to_host = allow
+    try:
+        yield
+    finally:
+        guards.host_to_device, guards.device_to_host = before
+
+
+@functools.cache
+def _default_options() -> tuple[bytes, str]:
+    """XLA reads XLA_FLAGS once, for its first options. Here are those, and the variable as it was."""
+    return _jax.CompileOptions().SerializeAsString(), os.environ.get("XLA_FLAGS", "")
+
+
+def environment_flags() -> str:
+    """A digest of what XLA took from XLA_FLAGS, whatever the variable holds now."""
+    return hashlib.sha256(_default_options()[0]).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class ArrayType:
     """All that jaxlib reads of a jax.core.ShapedArray."""
@@ -74,6 +103,7 @@ class Device:
     """One device of a private PJRT client, which leaves the user's JAX alone."""
 
     def __init__(self, client: Any, index: int = 0) -> None:
+        self.default_options = _default_options()[0]
         self.client = client
         self.handle = client.local_devices()[index]
         self._devices = _jax.DeviceList((self.handle,))
@@ -91,7 +121,7 @@ class Device:
         return str(xla_client.get_topology_for_devices([self.handle]).fingerprint())
 
     def _options(self, flags: Flags) -> Any:
-        options = _jax.CompileOptions()
+        options = _jax.CompileOptions.ParseFromString(self.default_options)
         options.env_option_overrides = list(flags.items())
         options.device_assignment = _jax.DeviceAssignment.create(np.array([[self.handle.id]]))
         return options
@@ -120,6 +150,7 @@ class Device:
 
         return run
 
+    @_allowing_transfers()
     @_hiding_callers
     def wrap_host_memory(self, address: int, array: ArrayType) -> Buffer:
         """A buffer that reads whatever lies at an aligned address when it is used."""
@@ -137,6 +168,7 @@ class Device:
         """
         return _jax.dlpack_managed_tensor_to_buffer(capsule, self.handle, None, True)
 
+    @_allowing_transfers()
     def put(self, data: np.ndarray) -> Buffer:
         """Copy an array to the device."""
         array, copy = ArrayType(data.shape, data.dtype), _jax.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
@@ -155,6 +187,7 @@ class Device:
 to_dlpack: Callable[..., Any] = _jax.buffer_to_dlpack_managed_tensor
 
 
+@_allowing_transfers()
 def to_numpy(buffer: Buffer) -> np.ndarray:
     return buffer._single_device_array_to_np_array_did_copy()[0]
 
@@ -208,6 +241,16 @@ def cpu_device(threads: int) -> Device:
                 os.environ["PJRT_NPROC"] = previous
 
 
+def register_cpu_handler(name: str, address: int) -> None:
+    """Name a typed-FFI handler on the host, before a module that calls it is compiled or loaded here.
+
+    XLA calls it at once for its metadata. A name keeps its first address for the life of the process.
+    """
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(address, None, None)
+    _jax.register_custom_call_target(name, capsule, "cpu", api_version=1)
+
+
 def plugin_client(name: str, library: str, options: Mapping[str, Any]) -> Any:
     _quiet()
     if not xla_client.pjrt_plugin_loaded(name):
@@ -231,14 +274,42 @@ def _c_api_client(name: str, options: Mapping[str, Any]) -> Any:
     return xla_client.make_c_api_client(name, dict(options))
 
 
+# The child finds its modules where the parent does, and `site` prints nothing into its output.
+_START_CHILD = """import pickle, runpy, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+runpy.run_path(sys.argv[1], run_name="__main__")"""
+_CALL_TARGET = re.compile(r'(?:stablehlo\.custom_call @"?|call_target_name = ")([^"(]+)')
+
+
 def cpu_compile_request(stablehlo: str, flags: Flags, threads: int) -> tuple[list[str], bytes]:
     """A command that writes the executable to its output, and the input to give it."""
-    return [sys.executable, "-P", __file__], pickle.dumps((stablehlo, dict(flags), threads))
+    # A relative entry may no longer mean what it did when these were imported.
+    path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
+    path += [str(Path(module.__file__ or "").parents[1]) for module in (np, version)]
+    request = pickle.dumps(path) + pickle.dumps((stablehlo, dict(flags), threads, *_default_options()))
+    return [sys.executable, "-S", "-P", "-c", _START_CHILD, __file__], request
+
+
+def _stand_in(frame: int) -> None:
+    """A handler that only answers the query for metadata, with XLA's own version. See xla/ffi/api/c_api.h."""
+    _, query, api = (ctypes.c_void_p * 3).from_address(frame)
+    metadata = ctypes.c_void_p.from_address(query + 24).value or 0
+    ctypes.memmove(metadata + 24, api + 32, 8)
 
 
 def _serve_request() -> None:
-    stablehlo, flags, threads = pickle.load(sys.stdin.buffer)
-    sys.stdout.buffer.write(cpu_device(threads).compile(stablehlo, flags))
+    stablehlo, flags, threads, options, os.environ["XLA_FLAGS"] = pickle.load(sys.stdin.buffer)
+    device = cpu_device(threads)
+    device.default_options = options
+    # The CPU client cannot compile without loading, which looks each handler up. Only names are serialized.
+    stand_in = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_stand_in)
+    for name in set(_CALL_TARGET.findall(stablehlo)).difference(_jax.custom_call_targets("cpu")):
+        register_cpu_handler(name, ctypes.cast(stand_in, ctypes.c_void_p).value or 0)
+    try:
+        sys.stdout.buffer.write(device.compile(stablehlo, flags))
+    except Error as error:
+        sys.stderr.write(f"XLA rejected the module: {error}")
+        sys.exit(REJECTED_STATUS)
 
 
 if __name__ == "__main__":

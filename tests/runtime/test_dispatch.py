@@ -182,3 +182,11 @@ def test_a_reset_frees_the_graphs(function, size, trains, monkeypatch):
     gc.collect()
     gc.collect()  # the first frees Dynamo's code, which lets go of the graph
     assert regions and not any(region() for region in regions)
+
+
+def test_a_deleted_result_is_freed_at_once():
+    process = pytest.importorskip("psutil").Process()
+    result = torch.compile(lambda x: x.expand(2**25) + 1, backend="disc")(torch.ones(1))
+    held = process.memory_info().rss
+    del result
+    assert held - process.memory_info().rss > 2**26
