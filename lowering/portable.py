@@ -11,7 +11,7 @@ from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.errors import CompileError
-from torch_disc.lowering.hlo.context import mlir_context
+from torch_disc.lowering.ir.context import mlir_context
 
 
 def plain_text(module: str | bytes) -> str:

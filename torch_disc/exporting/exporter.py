@@ -32,8 +32,9 @@ from torch_disc.runtime import cache
 from torch_disc.runtime.accelerators import Accelerator, accelerator_for
 from torch_disc.runtime.formats import archive
 from torch_disc.runtime.formats.encoding import to_json
-from torch_disc.specs import Program
+from torch_disc.specs import Capabilities, Program
 from torch_disc.torch_private.tensors import pytree
+from torch_disc.traits import Defect
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -93,7 +94,7 @@ class _Model:
         self.nodes, asserted = self._without_bookkeeping()
         self.device = next((var.type.device for var in leaves(self.graph.outputs, Var) if var.type), CPU)
         self.accelerator = _accelerator(self.device)
-        self.capabilities = self.accelerator.capabilities(programs.compiler_name(self.accelerator))
+        self.capabilities = portable_capabilities(self.accelerator)
         self._refuse_unsupported()
         self.arguments = self._add_arguments(examples)
         self.dimensions = Dimensions(program, self.leaves, dynamic_shapes)
@@ -235,6 +236,12 @@ class _Model:
             arguments=self.arguments,
             result=self.result,
         )
+
+
+def portable_capabilities(accelerator: Accelerator) -> Capabilities:
+    """The same on every machine: no form that suits one processor, and a way around every known defect."""
+    declared = accelerator.compilers[programs.compiler_name(accelerator)]
+    return Capabilities(declared.dtypes, missing=declared.missing, defects=frozenset(Defect))
 
 
 def _accelerator(device: torch.device) -> Accelerator:

@@ -1,8 +1,10 @@
 """The stored format, and what other processes and tools make of it."""
 
+import dataclasses
 import hashlib
 import json
 import random
+import shutil
 import struct
 import subprocess
 import sys
@@ -17,7 +19,8 @@ import torch_disc
 from support import assert_same, counting
 from torch_disc import DiscError
 from torch_disc.cli import main
-from torch_disc.exporting import formulas
+from torch_disc.execution.verify import reproducer
+from torch_disc.exporting import formulas, manifest
 from torch_disc.runtime.formats import archive
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -103,6 +106,26 @@ def test_a_file_of_format_1_still_opens():
         assert result["more"] == (calls, 3, "text")
     with pytest.raises(IndexError):
         loaded(ids + 1, scale=2)
+
+
+def test_the_module_is_the_same_whoever_exports_it(tmp_path, monkeypatch):
+    def function(x, weight):
+        return (x @ weight).amax(1), x.to(torch.int32)
+
+    def module():
+        torch_disc.export(function, (torch.ones(2, 64), torch.ones(64, 64)), tmp_path / "model.disc")
+        return manifest.read(tmp_path / "model.disc").module
+
+    here, compilers = module(), torch_disc.get_accelerator("cpu").compilers
+    monkeypatch.setitem(compilers, "xla", dataclasses.replace(compilers["xla"], traits=(), defects=()))
+    assert module() == here and b"custom_call" not in here
+
+
+def test_a_reproducer_of_format_1_still_opens():
+    """Never regenerate it. `verify` wrote it for a lowering of `sin` that returns its operand."""
+    saved = reproducer.read(FIXTURES / "format-1.repro")
+    assert saved.program.kernels == () and "func.func" in saved.program.stablehlo
+    assert_same(saved.expected[0], saved.inputs[0].sin())
 
 
 def test_the_layout_is_as_documented(file, model):
@@ -247,7 +270,7 @@ def test_iree_runs_the_plain_module_outside_our_runtime(file, model, flags, tmp_
 
     shapes = ["x".join(map(str, weight.shape)) for weight in model.parameters()] if flags else []
     weights = [f"--input={shape}xf32=@weights/arg{i}.bin" for i, shape in enumerate(shapes, start=1)]
-    runner = Path(sys.executable).with_name("iree-run-module")
+    runner = shutil.which("iree-run-module") or Path(sys.executable).with_name("iree-run-module")
     arguments = ["--module=model.vmfb", "--function=main", "--input=@x.npy", *weights, "--output=@y.npy"]
     subprocess.run([runner, *arguments], check=True)
     assert_same(torch.from_numpy(np.load("y.npy")), model(x))
