@@ -14,6 +14,8 @@ class Trait(enum.StrEnum):
     DUPLICATES_PRODUCERS = enum.auto()
     # It computes a result as late as it can, which holds a backward's gradients at once.
     DEFERS_RESULTS = enum.auto()
+    # It fuses a producer into a reduction only if no reduced axis is longer than 32.
+    FUSES_SHORT_REDUCTIONS = enum.auto()
     # A product copies its right operand on every call.
     PACKS_RIGHT_OPERAND = enum.auto()
     # It multiplies bfloat16 matrices without a widened copy.
@@ -53,8 +55,10 @@ class Trait(enum.StrEnum):
 class Defect(enum.StrEnum):
     """A wrong result of some releases of a compiler, which rules work around."""
 
-    # XLA:CPU, jaxlib 0.10 to 0.12: a large maximum or minimum skips NaN.
+    # XLA:CPU with YNNPACK's reductions, jaxlib 0.10 to 0.12: a large maximum or minimum skips NaN.
     EXTREMES_SKIP_NAN = enum.auto()
+    # XLA:CPU, openxla/xla#49176: it writes a slice in place while the update still reads the old elements.
+    UPDATES_WHILE_READING = enum.auto()
 
 
 class Feature(enum.StrEnum):

@@ -9,13 +9,11 @@ one op, such as softmax, the faster rewrites are welcome, and rules use `hlo` di
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
 from jaxlib.mlir import ir
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
-from torch_disc.traits import Defect
 
 # The compiler looks through these.
 _MOVES = {
@@ -119,24 +117,6 @@ def divide(x: Value, y: Value) -> Value:
 def at_least(x: Value, y: Value) -> Value:
     """XLA takes abs(x) >= 0 and the like to hold even for NaN."""
     return (fence(x) if _is_constant(y.ir) else x) >= y
-
-
-def with_nans(extremes: Value, x: Value, add_up: Callable[[Value], Value]) -> Value:
-    """Put back the NaNs of `x` that XLA's kernels for large maxima and minima skip.
-
-    `add_up` sums over the same elements. A sum of magnitudes is NaN only if one of them is.
-    """
-    if _is_exact(x) or Defect.EXTREMES_SKIP_NAN not in x.builder.capabilities.defects:
-        return extremes
-    return hlo.where(hlo.is_nan(add_up(hlo.abs(x))), math.nan, extremes)
-
-
-def largest(x: Value, axes: Sequence[int], keepdim: bool = False) -> Value:
-    return with_nans(hlo.max(x, axes, keepdim), x, lambda sizes: hlo.sum(sizes, axes, keepdim))
-
-
-def smallest(x: Value, axes: Sequence[int], keepdim: bool = False) -> Value:
-    return with_nans(hlo.min(x, axes, keepdim), x, lambda sizes: hlo.sum(sizes, axes, keepdim))
 
 
 def atan2(y: Value, x: Value) -> Value:

@@ -10,7 +10,8 @@ from jaxlib.mlir.dialects import stablehlo
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.creation import broadcast, broadcast_in_dim, full, iota, shape_tensor
 from torch_disc.lowering.hlo.elementwise import maximum, minimum, where
-from torch_disc.lowering.hlo.layout import transpose, untranspose
+from torch_disc.lowering.hlo.layout import barrier, transpose, untranspose
+from torch_disc.lowering.hlo.overlap import may_overlap
 from torch_disc.lowering.hlo.padding import fill_padding
 from torch_disc.lowering.ir.shapes import Shape, broadcast_shapes, numel, without
 from torch_disc.traits import Feature
@@ -101,6 +102,8 @@ def scatter(
         return x
     if Feature.INDEX_BOUNDS in b.capabilities.missing:
         return _scatter_in_bounds(x, indices, axes, updates, combine)
+    if may_overlap(x, updates):  # XLA may turn a scatter into a write of a slice
+        updates = barrier(updates)
     return _scatter(x, fill_padding(coordinates, range(len(batch)), -1), axes, updates, combine)
 
 

@@ -12,7 +12,8 @@ from torch_disc.lowering.hlo.builder import Builder, Operand, Reshaped, Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim, full, iota, scalar, shape_tensor
 from torch_disc.lowering.hlo.elementwise import maximum, remainder, where
 from torch_disc.lowering.hlo.indexing import gather
-from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
+from torch_disc.lowering.hlo.layout import barrier, memory_order, transpose, untranspose
+from torch_disc.lowering.hlo.overlap import may_overlap
 from torch_disc.lowering.hlo.padding import as_stored, fill_padding
 from torch_disc.lowering.ir.shapes import Dim, Shape, is_static, numel, replaced, without
 
@@ -156,12 +157,18 @@ def update_slice(x: Value, update: Value, axis: int, start: Dim | Value) -> Valu
     update = assume_shape(update, replaced(x.shape, axis, size))
     if 0 in update.shape:
         return x
-    if b.is_padded(size):
+    overlaps = may_overlap(x, update)
+    # A loop has no barrier, so there the result is a new tensor.
+    if b.is_padded(size) or (overlaps and b.opaque_true is not None):
         offset = iota(b, (x.shape[axis],), 0) - scalar(b, start, torch.int64)
         inside = broadcast_in_dim((offset >= 0) & (offset < size), x.shape, [axis])
         return where(inside, take(update, offset, axis), x)
-    starts = [scalar(b, start if i == axis else 0, torch.int64) for i in range(x.rank)]
-    return b.emit("dynamic_update_slice", [x, update, *starts], x.dtype, x.shape)
+    return _write_slice(x, barrier(update) if overlaps else update, axis, start)
+
+
+def _write_slice(x: Value, update: Value, axis: int, start: Dim | Value) -> Value:
+    starts = [scalar(x.builder, start if i == axis else 0, torch.int64) for i in range(x.rank)]
+    return x.builder.emit("dynamic_update_slice", [x, update, *starts], x.dtype, x.shape)
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
@@ -183,7 +190,7 @@ def _concatenate(parts: Sequence[Value], axis: int) -> Value:
     # Each part overwrites the padding of the one before.
     joined = assume_shape(as_stored(parts[0]), stored)
     for start, x in zip(itertools.accumulate(sizes), parts[1:], strict=False):
-        joined = update_slice(joined, as_stored(x), axis, start)
+        joined = _write_slice(joined, as_stored(x), axis, start)
     return assume_shape(joined, shape)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -10,11 +12,12 @@ from jaxlib.mlir import ir
 
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim
-from torch_disc.lowering.hlo.elementwise import add, eq, maximum, minimum, where
-from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
+from torch_disc.lowering.hlo.elementwise import abs, add, eq, is_nan, maximum, minimum, where
+from torch_disc.lowering.hlo.layout import barrier, memory_order, transpose, untranspose
 from torch_disc.lowering.hlo.padding import fill_padding, is_valid
 from torch_disc.lowering.ir.dtypes import highest, lowest
-from torch_disc.lowering.ir.shapes import Dim, Scalar
+from torch_disc.lowering.ir.shapes import Dim, Scalar, numel
+from torch_disc.traits import Defect, Trait
 
 __all__ = [
     "max",
@@ -26,9 +29,15 @@ __all__ = [
     "sum",
     "window_count",
     "window_padding",
+    "with_nans",
 ]
 
 Combine = Callable[..., Value | Sequence[Value]]
+
+SHORT = 32  # the longest axis that Trait.FUSES_SHORT_REDUCTIONS allows
+SHORTEST_RUN = 4
+LANES = (32, 16)  # a run along the innermost axis takes elements this far apart, so that it fills vectors
+STAGED_ELEMENTS = 1 << 14
 
 
 def reduce_many(
@@ -47,9 +56,11 @@ def reduce_many(
     body = b.body(combine, [(x.dtype, ()) for x in operands] * 2)
     order = memory_order(operands[0]) or range(len(shape))
     operands = [transpose(x, order) for x in operands]
+    places = sorted(order.index(axis) for axis in axes)
+    if len(operands) == 1 and Trait.FUSES_SHORT_REDUCTIONS in b.capabilities.traits:
+        operands = [_first_stage(operands[0], starts[0], body, places)]
     left = [axis for axis in order if axis not in axes]
     types = [(x.dtype, [shape[axis] for axis in left]) for x in operands]
-    places = sorted(order.index(axis) for axis in axes)
     results = b.emit_many("reduce", [*operands, *starts], types, [body], dimensions=places)
     results = [untranspose(x, [sorted(left).index(axis) for axis in left]) for x in results]
     if not keepdim:
@@ -58,6 +69,36 @@ def reduce_many(
     return [
         broadcast_in_dim(x, kept, [axis for axis in range(len(shape)) if axis not in axes]) for x in results
     ]
+
+
+def _first_stage(x: Value, start: Value, body: Callable[[ir.Region], None], axes: Sequence[int]) -> Value:
+    """Shorten one of `axes` by reducing short runs of it, in one vectorized loop with what computes `x`."""
+    b, shape = x.builder, x.builder.stored_shape(x.shape)
+    if b.sizes.unbounded or numel(shape) < STAGED_ELEMENTS or all(shape[axis] <= SHORT for axis in axes):
+        return x
+
+    def split(axis: int) -> tuple[int, bool, int, int]:
+        length, is_innermost = int(shape[axis]), numel(shape[axis + 1 :]) == 1
+        lanes = next((n for n in LANES if is_innermost and length % n == 0 and length >= n * SHORTEST_RUN), 1)
+        run = next(n for n in range(SHORT, 0, -1) if length // lanes % n == 0)
+        return run, not is_innermost or lanes > 1, lanes, axis
+
+    splits = [found for found in map(split, axes) if found[0] >= SHORTEST_RUN]
+    if not splits:
+        return x
+    run, _, lanes, axis = builtins.max(splits, key=lambda found: (found[1], found[0]))
+    before, after, count = shape[:axis], shape[axis + 1 :], shape[axis] // (run * lanes)
+    runs = b.emit("reshape", [x], x.dtype, (*before, count, run, lanes, *after))
+    totals = b.emit(
+        "reduce",
+        [runs, start],
+        x.dtype,
+        (*before, count, lanes, *after),
+        bodies=[body],
+        dimensions=[axis + 1],
+    )
+    # Without the barrier, XLA would merge the two stages again.
+    return b.emit("reshape", [barrier(totals)], x.dtype, (*before, count * lanes, *after))
 
 
 def reduce(x: Value, combine: Combine, identity: Scalar, axes: Iterable[int], keepdim: bool = False) -> Value:
@@ -69,11 +110,23 @@ def sum(x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
 
 
 def max(x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
-    return reduce(x, maximum, lowest(x.dtype), axes, keepdim)
+    axes = list(axes)
+    return with_nans(reduce(x, maximum, lowest(x.dtype), axes, keepdim), x, lambda v: sum(v, axes, keepdim))
 
 
 def min(x: Value, axes: Iterable[int], keepdim: bool = False) -> Value:
-    return reduce(x, minimum, highest(x.dtype), axes, keepdim)
+    axes = list(axes)
+    return with_nans(reduce(x, minimum, highest(x.dtype), axes, keepdim), x, lambda v: sum(v, axes, keepdim))
+
+
+def with_nans(extremes: Value, x: Value, add_up: Callable[[Value], Value]) -> Value:
+    """Put back the NaNs of `x`, if the compiler's maxima and minima skip them.
+
+    `add_up` sums over the same elements. A sum of magnitudes is NaN only if one of them is.
+    """
+    if not x.dtype.is_floating_point or Defect.EXTREMES_SKIP_NAN not in x.builder.capabilities.defects:
+        return extremes
+    return where(is_nan(add_up(abs(x))), math.nan, extremes)
 
 
 def window_count(

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms import ieee
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.ops.positions import put
@@ -27,7 +26,7 @@ def vector_norm(x: Value, p: float) -> Value:
     if p == 2:
         return hlo.sqrt(hlo.sum(x * x, last))
     if p == math.inf:
-        return hlo.maximum(ieee.largest(hlo.abs(x), last), 0)
+        return hlo.maximum(hlo.max(hlo.abs(x), last), 0)
     return hlo.power(hlo.sum(hlo.power(hlo.abs(x), p), last), 1 / p)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms import ieee
 from torch_disc.lowering.forms.windows import Window, per_axis
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.dtypes import highest, lowest
@@ -80,7 +79,7 @@ def max_pool(x: Value, *, node: Node, out: Sequence[TensorType]) -> list[Value]:
     # Apart, so that a graph that drops the indices does not pay for them.
     [values] = _fold([x], lambda u, v: [hlo.maximum(u, v)], [lowest(x.dtype)], window)
     if not _is_unrolled(window, x.builder):
-        values = ieee.with_nans(values, x, lambda sizes: _sums(sizes, window))
+        values = hlo.with_nans(values, x, lambda sizes: _sums(sizes, window))
     _, indices = _fold([x, _positions(x, window.rank)], _larger, [lowest(x.dtype), NOWHERE], window)
     return [values, indices]
 

@@ -92,12 +92,12 @@ def all_(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
 
 @lowers(aten.amax.default, aten.max.default, widen=True)
 def amax(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
-    return ieee.largest(x, reduced_axes(x, dim), keepdim)
+    return hlo.max(x, reduced_axes(x, dim), keepdim)
 
 
 @lowers(aten.amin.default, aten.min.default, widen=True)
 def amin(x: Value, *, dim: Dims = None, keepdim: bool = False) -> Value:
-    return ieee.smallest(x, reduced_axes(x, dim), keepdim)
+    return hlo.min(x, reduced_axes(x, dim), keepdim)
 
 
 @lowers(aten.aminmax.default, widen=True)

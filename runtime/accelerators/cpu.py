@@ -24,6 +24,10 @@ XLA_FLAGS: dict[str, bool | int | str] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Keeps barriers through fusion, so that rules can say what is stored.
     "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The default less YNNPACK's reductions, which lose NaN, miscount long rows and crash at rank 7.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    ),
 }
 XLA_TRAITS = frozenset(
     {
@@ -31,6 +35,7 @@ XLA_TRAITS = frozenset(
         Trait.ROW_MAJOR_KERNELS,
         Trait.DUPLICATES_PRODUCERS,
         Trait.DEFERS_RESULTS,
+        Trait.FUSES_SHORT_REDUCTIONS,
         Trait.PACKS_RIGHT_OPERAND,
         Trait.BFLOAT16_DOT,
         Trait.SERIAL_MATVEC,
@@ -44,7 +49,7 @@ XLA_TRAITS = frozenset(
     }
 )
 
-XLA_DEFECTS = frozenset({Defect.EXTREMES_SKIP_NAN})
+XLA_DEFECTS = frozenset({Defect.UPDATES_WHILE_READING})
 
 IREE_FLAGS = {
     "iree-hal-target-device": "local",
