@@ -10,6 +10,7 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
+from torch_disc import checkout
 from torch_disc.counters import stats
 from torch_disc.errors import ConfigurationError, DiscError, DiscWarning, PlacementError, UnsupportedError
 
@@ -67,6 +68,7 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+checkout.adopt_sibling_packages()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from cache_support import entry_files, make_program, source_of
 
 from torch_disc.cli import main
+from torch_disc.runtime.cache.folder import Name
+from torch_disc.runtime.cache.store import open_store
+from torch_disc.runtime.formats.container import Container
 
 
 @pytest.fixture
@@ -88,3 +92,17 @@ def test_runs_as_a_module_without_importing_torch(root):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["entries"] == 3
     assert "torch" not in result.stderr.split()
+
+
+def test_entries_of_any_kind_are_listed_shown_bundled_and_evicted(root, cache, tmp_path_factory, monkeypatch):
+    name = Name("kernel", "f" * 64)
+    open_store().put(name, Container({"symbol": "product"}, {"object": b"\x7fELF"}))
+    assert cache("info", "--json")["kinds"] == {"executable": 3, "kernel": 1}
+    assert cache("show", name.key, "--json")["sections"] == {"object": 4}
+    assert "no section" in cache("show", name.key, "--stablehlo", status=2)
+    bundle, _ = torch.compiler.save_cache_artifacts()
+    assert cache("clear", "--json")["removed"] == 4
+
+    monkeypatch.setenv("TORCH_DISC_CACHE_DIR", str(tmp_path_factory.mktemp("elsewhere")))
+    torch.compiler.load_cache_artifacts(bundle)
+    assert open_store().get(name, lambda entry: entry.section("object")) == b"\x7fELF"
