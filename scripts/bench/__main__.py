@@ -1,4 +1,4 @@
-"""The command line: picks the cases, runs each in its own process, and reports."""
+"""The command line: picks the cases, has each measured, and reports."""
 
 from __future__ import annotations
 
@@ -7,129 +7,122 @@ import fnmatch
 import json
 import os
 import sys
-import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from bench import report
-from bench.isolation import MeasurementFailed, isolated
+from bench import contenders, costs, machine, memory, products, shapes, speed, startup
+from bench.isolation import MeasurementFailed, cache_folders, isolated
+from bench.report import Results
+from bench.suite import Settings
 
 ROOT = Path(__file__).parents[2]
-WORKLOADS = (
-    "minilm-1x32", "minilm-8x128", "bert-1x128", "distilgpt2-1x128", "smollm2-token", "vit-1", "resnet50-1",
-    "resnet50-8", "mobilenetv2-1", "minilm-train", "resnet18-train", "pointwise", "attention-2048",
-)  # fmt: skip
-CONTENDERS = (
-    "inductor",
-    "disc",
-    "inductor-frozen",
-    "onnxruntime",
-    "disc-frozen",
-    "disc-autotune",
-    "disc-iree",
-)
-
-
-def cache_folders(folder: str | Path) -> dict[str, str]:
-    return {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TORCH_DISC_CACHE_DIR": f"{folder}/disc"}
-
-
-def speed(case: str, settings: argparse.Namespace) -> Any:
-    return isolated("speed.compare", case, ["eager", *settings.contenders], settings.device)
-
-
-def variants(case: str, settings: argparse.Namespace) -> Any:
-    return isolated("speed.compare", case, ["eager", "disc", "disc-autotune", "disc-iree"], settings.device)
-
-
-def memory(case: str, settings: argparse.Namespace) -> Any:
-    return {name: isolated("speed.peak_memory", case, name, settings.device) for name in ("inductor", "disc")}
-
-
-def startup(case: str, settings: argparse.Namespace) -> Any:
-    rows: dict[str, dict[str, float]] = {"inductor": {}, "disc": {}}
-    with tempfile.TemporaryDirectory() as folder:
-        empty = cache_folders(folder)  # Inductor keeps its precompiled header, which lies elsewhere
-        for state in ("cold", "warm"):
-            for name, row in rows.items():
-                runs = range(1 if state == "cold" else 2)
-                row[state] = min(
-                    isolated("startup.first_result", case, name, settings.device, environment=empty)
-                    for _ in runs
-                )
-        if case.startswith("minilm"):
-            isolated("startup.export", case, folder, settings.device)
-            unused = cache_folders(Path(folder, "unused"))
-            rows["disc"]["exported"] = isolated("startup.first_exported_result", folder, environment=unused)
-    return rows
-
-
-def single(module: str) -> Callable[[str, argparse.Namespace], Any]:
-    return lambda case, settings: isolated(f"{module}.{case.replace('-', '_')}", settings.device)
-
-
 SUITES = {
-    "speed": (speed, WORKLOADS),
-    "variants": (variants, ("minilm-1x32", "distilgpt2-1x128")),
-    "memory": (memory, WORKLOADS),
-    "startup": (startup, ("minilm-1x32", "resnet50-1", "smollm2-token")),
-    "shapes": (single("shapes"), ("minilm-batches", "smollm2-generate", "many-shapes")),
-    "costs": (single("costs"), ("tiny-graph", "each-weight", "row-write", "attention-memory", "many-calls")),
+    "speed": speed.SUITE,
+    "variants": speed.VARIANTS,
+    "products": products.SUITE,
+    "memory": memory.SUITE,
+    "startup": startup.SUITE,
+    "shapes": shapes.SUITE,
+    "costs": costs.SUITE,
 }
 
 
-def parse_arguments() -> tuple[argparse.Namespace, list[tuple[str, str]]]:
-    cases = [(suite, case) for suite, (_, names) in SUITES.items() for case in names]
-    listing = "; ".join(f"{suite}: {', '.join(names)}" for suite, (_, names) in SUITES.items())
+def make_parser() -> argparse.ArgumentParser:
+    listing = "; ".join(f"{name}: {', '.join(suite.cases)}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser("scripts/benchmark", epilog=f"Suites and their cases. {listing}.")
-    parser.add_argument(
-        "--only", nargs="+", default=["*"], metavar="NAME", help="suites, cases or SUITE/CASE; * matches"
+    add = parser.add_argument
+    add("--only", nargs="+", default=["*"], metavar="NAME", help="suites, cases or SUITE/CASE; * matches")
+    add("--device", default="cpu")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="bfloat16 casts a model for inference, and trains it under autocast",
     )
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:5], help="of the speed suite"
+    add(
+        "--contenders",
+        nargs="+",
+        choices=contenders.NAMES,
+        default=contenders.DEFAULT,
+        help="of the speed and products suites; each runs where it applies",
     )
-    parser.add_argument("--json", type=Path, help="add the results to this file")
-    parser.add_argument("--chart", type=Path, help="draw the speed suite in this SVG or PNG file")
-    parser.add_argument("--report", action="store_true", help="measure nothing, and show what --json holds")
-    settings = parser.parse_args()
+    add("--random-weights", action="store_true", help="build the same models, and download nothing")
+    add("--jobs", type=int, default=1, help="how many cases to compile at once; each is timed alone")
+    add("--json", type=Path, help="add the results to this file")
+    add("--chart", type=Path, help="draw the speed suite in this SVG or PNG file")
+    add("--report", action="store_true", help="measure nothing, and show what --json holds")
+    return parser
+
+
+def chosen_cases(patterns: Sequence[str], parser: argparse.ArgumentParser) -> dict[str, list[str]]:
+    pairs = [(name, case) for name, suite in SUITES.items() for case in suite.cases]
     chosen: set[tuple[str, str]] = set()
-    for pattern in settings.only:
-        matches = {pair for pair in cases if fnmatch.filter([*pair, "/".join(pair)], pattern)}
+    for pattern in patterns:
+        matches = {pair for pair in pairs if fnmatch.filter([*pair, "/".join(pair)], pattern)}
         if not matches:
-            parser.error(f"--only {pattern} matches nothing. {listing}.")
+            parser.error(f"--only {pattern} matches nothing. {parser.epilog}")
         chosen |= matches
-    return settings, [] if settings.report else [pair for pair in cases if pair in chosen]
+    return {name: [case for case in suite.cases if (name, case) in chosen] for name, suite in SUITES.items()}
+
+
+def measure(cases: dict[str, list[str]], results: Results, arguments: argparse.Namespace) -> bool:
+    """Add to `results`, and say whether every case succeeded."""
+    settings = Settings(arguments.device, arguments.dtype, tuple(arguments.contenders))
+    if "machine" not in results:
+        results["machine"] = isolated(machine.describe, settings)
+    succeeded = True
+    progress = tqdm(total=sum(map(len, cases.values())), unit="case")
+    for name, suite in SUITES.items():
+        pool = ThreadPoolExecutor(arguments.jobs if suite.concurrent else 1)
+        try:
+            for case, future in {
+                case: pool.submit(suite.run, case, settings) for case in cases[name]
+            }.items():
+                progress.set_description(f"{name}/{case}")
+                results.setdefault(name, {})
+                try:
+                    results[name][case] = future.result()
+                except MeasurementFailed as error:
+                    succeeded = False
+                    results[name].pop(case, None)
+                    progress.write(str(error), file=sys.stderr)
+                progress.update()
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+        finally:
+            pool.shutdown(cancel_futures=True)
+    progress.close()
+    return succeeded
 
 
 def main() -> int:
-    settings, cases = parse_arguments()
+    parser = make_parser()
+    arguments = parser.parse_args()
+    cases = chosen_cases(arguments.only, parser)
+    if arguments.jobs < 1:
+        parser.error("--jobs must be 1 or more.")
+    results = json.loads(arguments.json.read_text()) if arguments.json and arguments.json.exists() else {}
+    stored_dtype = results.get("machine", {}).get("dtype", "float32") if results else arguments.dtype
+    if stored_dtype != arguments.dtype and not arguments.report:
+        parser.error(f"{arguments.json} holds results in {stored_dtype}. Give --json another file.")
+
     folder = Path(os.environ.setdefault("BENCH_FOLDER", str(ROOT / "build" / "benchmark")))
+    folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(cache_folders(folder))
-    results = json.loads(settings.json.read_text()) if settings.json and settings.json.exists() else {}
-    if cases and "machine" not in results:
-        results["machine"] = isolated("machine.describe", settings.device)
+    if arguments.random_weights:
+        os.environ["BENCH_RANDOM_WEIGHTS"] = "1"
+    succeeded = arguments.report or measure(cases, results, arguments)
 
-    failed = False
-    for suite, case in (progress := tqdm(cases, unit="case", disable=not cases)):
-        progress.set_description(f"{suite}/{case}")
-        results.setdefault(suite, {})
-        try:
-            results[suite][case] = SUITES[suite][0](case, settings)
-        except MeasurementFailed as error:
-            failed = True
-            results[suite].pop(case, None)
-            progress.write(str(error), file=sys.stderr)
-        if settings.json:
-            settings.json.write_text(json.dumps(results, indent=1) + "\n")
-
-    print(report.markdown(results))
-    if settings.chart:
-        report.chart(results, settings.chart)
-    return int(failed)
+    sections = [machine.summary(results["machine"])] if "machine" in results else []
+    for name, suite in SUITES.items():
+        sections += suite.report(results[name]) if results.get(name) else []
+    print("\n\n".join(sections))
+    if arguments.chart:
+        speed.chart(results, arguments.chart)
+    return 0 if succeeded else 1
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bench import contenders, measure, workloads
+from bench import contenders, measure, suite, workloads
 
 
 def _microseconds(
@@ -99,3 +99,6 @@ def many_calls(device: str) -> dict[str, float]:
         "added_by_compiling_mb": start - eager,
         "weights_mb": sum(weight.nbytes for weight in weights) / 2**20,
     }
+
+
+SUITE = suite.of_functions("costs", tiny_graph, each_weight, row_write, attention_memory, many_calls)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 PAUSE_SECONDS = 0.1  # the last contender's idle threads spin for a while
+GPU_TURN_SECONDS = 0.06
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -27,9 +28,11 @@ def interleaved(
 ) -> dict[str, list[float]]:
     """Each step's times, from taking turns, so that a change in the machine's load reaches them all."""
     times: dict[str, list[float]] = {name: [] for name in steps}
+    on_gpu = torch.cuda.is_initialized()  # where steps are short, and no threads spin
+    turn = min(turn, GPU_TURN_SECONDS) if on_gpu else turn
     for _ in range(rounds):
         for name, step in steps.items():
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(0 if on_gpu else PAUSE_SECONDS)
             # A long step is not repeated just to wake the threads and refill the caches.
             spent = seconds(step)
             if spent >= turn:
@@ -47,16 +50,20 @@ def summary(times: Sequence[float]) -> dict[str, float]:
     return {"seconds": median, "spread": (high - low) / median}
 
 
+def error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return ((got.to(want.device) - want).abs().max() / want.abs().max()).item()
+
+
 def check(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: float = 2e-3) -> None:
-    error = ((got.to(want.device) - want).abs().max() / want.abs().max()).item()
-    if got.shape != want.shape or not error <= tolerance:
-        raise AssertionError(f"{name} differs from eager by {error:.1e} of the largest value")
+    if got.shape != want.shape or not error(got, want) <= tolerance:
+        raise AssertionError(f"{name} differs from eager by {error(got, want):.1e} of the largest value")
 
 
-def matmul_peak(device: str) -> float:
-    """The best FLOP/s that ATen reaches on a large float32 product."""
-    x = torch.randn(2048, 2048, device=device)
-    return 2 * 2048**3 / min(seconds(lambda: x @ x) for _ in range(6))
+def matmul_peak(device: str, dtype: str = "float32") -> float:
+    """The best FLOP/s that ATen reaches on a large product."""
+    size = 2048 if device == "cpu" else 8192
+    x = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
+    return 2 * size**3 / min(seconds(lambda: x @ x) for _ in range(6))
 
 
 def _status_megabytes(field: str) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import torch_disc
-from bench import contenders, measure, workloads
+from bench import contenders, measure, suite, workloads
 
 
 def _empty_cache() -> tempfile.TemporaryDirectory[str]:
@@ -103,3 +103,6 @@ def many_shapes(device: str) -> dict[str, float]:
     with _empty_cache():
         start = run(lengths[:1000])
         return {"growth_mb": run(lengths[1000:]) - start, "compiles": torch_disc.stats().compiles}
+
+
+SUITE = suite.of_functions("shapes", minilm_batches, smollm2_generate, many_shapes)

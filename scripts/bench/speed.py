@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-from bench import contenders, measure, workloads
+from bench import contenders, measure, report, workloads
+from bench.isolation import alone, isolated
+from bench.report import Results
+from bench.suite import Settings, Suite
 from torch_disc.runtime.compilers.xla import XlaExecutable
 
 aten = torch.ops.aten
+
+PEERS = ("eager", *(name for name in contenders.NAMES if not name.startswith("disc")))
+CHECKED_STEPS = 3  # a training step changes the weights, so later results are checked too
+TOLERANCES = {"float32": 2e-3, "bfloat16": 3e-2}
 
 # PyTorch counts only the GPU's attention kernels. A causal mask is not discounted.
 _CPU_ATTENTION = {
@@ -24,28 +34,44 @@ _CPU_ATTENTION = {
 }
 
 
-def compare(workload: str, names: Sequence[str], device: str) -> dict[str, Any]:
+def compare(label: str, builder: Callable[[], workloads.Workload], settings: Settings) -> Results:
+    """A peer that fails is reported as such. A failure of disc fails the case."""
     torch._dynamo.config.recompile_limit = 64  # the contenders share the models' code objects
-    steps = {}
-    for name in names:
-        built = workloads.build(workload, device)
-        if contenders.applies(name, built, device):
-            steps[name] = contenders.prepare(name, built, workload)
+    device, dtype = settings.device, settings.dtype
+    steps = {"eager": contenders.prepare("eager", workloads.build(builder, device, dtype), label)}
+    wanted = eager = [steps["eager"]() for _ in range(CHECKED_STEPS)]
+    if device != "cpu" or dtype != "float32":  # eager rounds too, to TF32 or bfloat16
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = contenders.prepare("eager", workloads.build(builder, device), label)
+            wanted = [exact() for _ in range(CHECKED_STEPS)]
+    tolerance = max(TOLERANCES[dtype], 3 * max(map(measure.error, eager, wanted)))
 
-    for _ in range(3):  # a training step changes the weights, so later results are checked too
-        results = {name: step() for name, step in steps.items()}
-        for name, result in results.items():
-            measure.check(name, result, results["eager"])
+    failed = {}
+    for name in settings.contenders:
+        built = workloads.build(builder, device, dtype)
+        if not contenders.applies(name, built, device, dtype):
+            continue
+        try:
+            step = contenders.prepare(name, built, label)
+            for want in wanted:
+                measure.check(name, step(), want, tolerance)
+            steps[name] = step
+        except Exception as error:
+            if name not in PEERS:
+                raise
+            failed[name] = {"failure": f"{type(error).__name__}: {error}".splitlines()[0]}
 
-    rows = {name: measure.summary(times) for name, times in measure.interleaved(steps).items()}
     with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
         steps["eager"]()
-    peak = measure.matmul_peak(device)
+    with alone():
+        rows = {name: measure.summary(times) for name, times in measure.interleaved(steps).items()}
+        best = measure.matmul_peak(device, dtype)
+        if "disc" in rows and device == "cpu":  # elsewhere a call returns before its work is done
+            rows["disc"]["share_compiled"] = _share_compiled(steps["disc"])
     for row in rows.values():
-        row["share_of_peak"] = counter.get_total_flops() / row["seconds"] / peak
-    if "disc" in rows and device == "cpu":  # elsewhere a call returns before its work is done
-        rows["disc"]["share_compiled"] = _share_compiled(steps["disc"])
-    return rows
+        row["peak_gflops"] = best / 1e9
+        row["share_of_peak"] = counter.get_total_flops() / row["seconds"] / best
+    return {**rows, **failed}
 
 
 def _share_compiled(step: workloads.Step) -> float:
@@ -62,14 +88,116 @@ def _share_compiled(step: workloads.Step) -> float:
     return inside[0] / total
 
 
-def peak_memory(workload: str, name: str, device: str) -> dict[str, float]:
-    """Of a process that runs this contender alone: over its life, and over calls after the first few."""
-    step = contenders.prepare(name, workloads.build(workload, device), workload)
-    for _ in range(2):
-        step()
-    whole = measure.peak_megabytes()
-    measure.reset_peak()
-    for _ in range(3):
-        step()
-    steady = measure.peak_megabytes()
-    return {"peak_mb": max(whole, steady), "steady_mb": steady}
+def ran(row: Results, name: str) -> bool:
+    return "seconds" in row.get(name, ())
+
+
+def contenders_in(cases: Results) -> list[str]:
+    return list(dict.fromkeys(name for row in cases.values() for name in row))
+
+
+def speedup(row: Results, name: str, peers: Sequence[str]) -> float | None:
+    present = [row[peer]["seconds"] for peer in peers if ran(row, peer)]
+    return min(present) / row[name]["seconds"] if present and ran(row, name) else None
+
+
+def times(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else ""
+
+
+def failures(cases: Results) -> Iterator[str]:
+    for case, row in cases.items():
+        yield from (f"{name} failed on {case}. {row[name]['failure']}" for name in row if not ran(row, name))
+
+
+def peak(cases: Results) -> Iterator[str]:
+    if peaks := [row["eager"]["peak_gflops"] for row in cases.values() if "peak_gflops" in row["eager"]]:
+        yield f"The peak, measured beside each case, was {min(peaks):.0f} to {max(peaks):.0f} GFLOP/s."
+
+
+def _milliseconds(cases: Results) -> str:
+    def cell(row: Results, name: str) -> str:
+        if not ran(row, name):
+            return ""
+        value = row[name]["seconds"] * 1e3
+        return f"{value:.{2 if value < 10 else 1}f} ±{row[name]['spread'] / 2:.0%}"
+
+    names = contenders_in(cases)
+    rows = [[case, *(cell(row, name) for name in names)] for case, row in cases.items()]
+    return report.table(["median ms", *names], rows)
+
+
+def _ratio_columns(cases: Results) -> dict[str, dict[str, float]]:
+    """By heading, then by case."""
+    columns = {
+        "disc over the fastest peer": ("disc", PEERS),
+        "over Inductor": ("disc", ["inductor"]),
+        "over reduce-overhead": ("disc", ["inductor-reduce-overhead"]),
+        "frozen disc over the fastest peer": ("disc-frozen", PEERS),
+    }
+    found = {
+        heading: {case: ratio for case, row in cases.items() if (ratio := speedup(row, *column))}
+        for heading, column in columns.items()
+    }
+    return {heading: ratios for heading, ratios in found.items() if ratios}
+
+
+def _by_workload(cases: Results) -> str:
+    columns, rows = _ratio_columns(cases), []
+    for case, row in cases.items():
+        fastest = min((row[peer]["seconds"], peer) for peer in PEERS if ran(row, peer))[1]
+        disc = row.get("disc", {})
+        shares = [f"{disc[key]:.0%}" if key in disc else "" for key in ("share_of_peak", "share_compiled")]
+        rows.append([case, fastest, *(times(ratios.get(case)) for ratios in columns.values()), *shares])
+    return report.table(["speed", "fastest peer", *columns, "of the peak", "time in compiled code"], rows)
+
+
+def _by_family(cases: Results) -> str:
+    def cell(ratios: list[float]) -> str:
+        return f"{times(statistics.geometric_mean(ratios))}, worst {times(min(ratios))}" if ratios else ""
+
+    columns, rows = _ratio_columns(cases), []
+    for family, members in {**workloads.FAMILIES, "all": workloads.BUILDERS}.items():
+        if present := [case for case in members if case in cases]:
+            cells = [cell([ratios[c] for c in present if c in ratios]) for ratios in columns.values()]
+            rows.append([family, f"{len(present)} of {len(members)}", *cells])
+    return report.table(["geometric mean", "workloads", *columns], rows)
+
+
+def chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    cases = results["speed"]
+    figure = Figure(figsize=(8, 0.8 + 0.46 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    for shift, label, names, color in (
+        (-0.28, "disc", ["disc"], "#1f6feb"),
+        (0, "fastest peer", PEERS, "#57606a"),
+        (0.28, "Inductor", ["inductor"], "#afb8c1"),
+    ):
+        speedups = [max(speedup(row, name, ["eager"]) or 0 for name in names) for row in cases.values()]
+        bars = axes.barh([i + shift for i in range(len(cases))], speedups, 0.27, label=label, color=color)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(cases)), list(cases))
+    axes.invert_yaxis()
+    axes.set_xlabel(f"speed over eager PyTorch, {results['machine']['threads']} threads")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
+def _run(case: str, settings: Settings) -> Any:
+    return isolated(compare, case, case, settings)
+
+
+def _run_variants(case: str, settings: Settings) -> Any:
+    return _run(case, dataclasses.replace(settings, contenders=("disc", "disc-autotune", "disc-iree")))
+
+
+def _report(cases: Results) -> list[str]:
+    return [_milliseconds(cases), _by_workload(cases), _by_family(cases), *peak(cases), *failures(cases)]
+
+
+SUITE = Suite(tuple(workloads.BUILDERS), _run, _report, concurrent=True)
+VARIANTS = Suite(("minilm-1x32", "distilgpt2-1x128"), _run_variants, lambda cases: [_milliseconds(cases)])

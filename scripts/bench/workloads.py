@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from bench import networks
+from bench.networks import MINILM, SMOLLM
 
 Step = Callable[[], torch.Tensor]
 Compile = Callable[[Any], Any]
@@ -38,16 +38,18 @@ class Training:
     """Forward, loss, backward and AdamW, all compiled."""
 
     model: nn.Module
-    inputs: torch.Tensor
+    inputs: tuple[torch.Tensor, ...]
     labels: torch.Tensor
+    autocast: torch.dtype | None = None
 
     def step(self, compile: Compile) -> Step:
         optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5)
-        loss_of = compile(lambda x, labels: F.cross_entropy(self.model(x).logits, labels))
+        loss_of = compile(lambda inputs, labels: F.cross_entropy(self.model(*inputs), labels))
         update = compile(lambda: optimizer.step())
 
         def train() -> torch.Tensor:
-            loss = loss_of(self.inputs, self.labels)
+            with torch.autocast(self.labels.device.type, self.autocast, enabled=self.autocast is not None):
+                loss = loss_of(self.inputs, self.labels)
             loss.backward()
             update()
             optimizer.zero_grad()
@@ -114,81 +116,104 @@ def images(batch: int) -> torch.Tensor:
 
 
 def language_model(name: str) -> nn.Module:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return networks.pretrained(transformers.AutoModelForCausalLM, name).eval()
 
 
 def encoder(name: str, batch: int, length: int) -> Inference:
-    model = transformers.AutoModel.from_pretrained(name)
+    model = networks.pretrained(transformers.AutoModel, name)
     return Inference(FirstOutput(model).eval(), (tokens(batch, length),))
 
 
 def classifier(name: str, batch: int) -> Inference:
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    model = networks.pretrained(transformers.AutoModelForImageClassification, name)
     return Inference(FirstOutput(model).eval(), (images(batch),))
 
 
 def distilgpt2() -> Inference:
-    model = language_model("distilbert/distilgpt2")
+    model = language_model(networks.DISTILGPT2)
     return Inference(FirstOutput(model, use_cache=False).eval(), (tokens(1, 128),))
 
 
 def mobilenet() -> Inference:
     config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
-    model = transformers.MobileNetV2ForImageClassification(config)
-    # With their initial statistics, random weights shrink every activation to zero.
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.train()(images(2))
+    model = networks.calibrated(transformers.MobileNetV2ForImageClassification(config))
     return Inference(FirstOutput(model).eval(), (images(1),))
 
 
 def minilm_training() -> Training:
     # No dropout: each contender would draw other masks, and the losses could not be checked.
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MINILM, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    model = networks.pretrained(
+        transformers.AutoModelForSequenceClassification,
+        MINILM,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
     )
-    return Training(model.train(), tokens(8, 64), torch.randint(2, (8,)))
+    return Training(FirstOutput(model).train(), (tokens(8, 64),), torch.randint(2, (8,)))
 
 
 def resnet18_training() -> Training:
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
-    return Training(transformers.ResNetForImageClassification(config), images(8), torch.randint(1000, (8,)))
+    model = FirstOutput(transformers.ResNetForImageClassification(config))
+    return Training(model, (images(8),), torch.randint(1000, (8,)))
+
+
+def graph_training(nodes: int = 10_000, edges: int = 100_000, classes: int = 40) -> Training:
+    graph = torch.randn(nodes, 128), torch.randint(nodes, (2, edges))
+    return Training(networks.GraphSage(128, 128, 128, classes), graph, torch.randint(classes, (nodes,)))
 
 
 def attention(length: int, heads: int = 8) -> Inference:
     return Inference(CausalAttention(), tuple(torch.randn(1, heads, length, 64) for _ in range(3)))
 
 
-_BUILDERS: dict[str, Callable[[], Workload]] = {
-    "minilm-1x32": lambda: encoder(MINILM, 1, 32),
-    "minilm-8x128": lambda: encoder(MINILM, 8, 128),
-    "bert-1x128": lambda: encoder("google-bert/bert-base-uncased", 1, 128),
-    "distilgpt2-1x128": distilgpt2,
-    "smollm2-token": lambda: Decoding(language_model(SMOLLM), tokens(1, 32), capacity=128),
-    "vit-1": lambda: classifier("google/vit-base-patch16-224", 1),
-    "resnet50-1": lambda: classifier("microsoft/resnet-50", 1),
-    "resnet50-8": lambda: classifier("microsoft/resnet-50", 8),
-    "mobilenetv2-1": mobilenet,
-    "minilm-train": minilm_training,
-    "resnet18-train": resnet18_training,
-    "pointwise": lambda: Inference(PointwiseChain(), (torch.randn(2048, 1024), torch.randn(2048, 1024))),
-    "attention-2048": lambda: attention(2048),
+FAMILIES: dict[str, dict[str, Callable[[], Workload]]] = {
+    "transformer inference": {
+        "minilm-1x32": lambda: encoder(MINILM, 1, 32),
+        "minilm-8x128": lambda: encoder(MINILM, 8, 128),
+        "bert-1x128": lambda: encoder(networks.BERT, 1, 128),
+        "distilgpt2-1x128": distilgpt2,
+        "smollm2-token": lambda: Decoding(language_model(SMOLLM), tokens(1, 32), capacity=128),
+        "vit-1": lambda: classifier(networks.VIT, 1),
+    },
+    "convolutional inference": {
+        "resnet50-1": lambda: classifier(networks.RESNET50, 1),
+        "resnet50-8": lambda: classifier(networks.RESNET50, 8),
+        "mobilenetv2-1": mobilenet,
+        "resnext50-1": lambda: Inference(networks.calibrated(networks.resnext50()).eval(), (images(1),)),
+    },
+    "training": {
+        "minilm-train": minilm_training,
+        "resnet18-train": resnet18_training,
+        "resnext50-train": lambda: Training(networks.resnext50(), (images(4),), torch.randint(1000, (4,))),
+        "graphsage-train": graph_training,
+    },
+    "single operations": {
+        "pointwise": lambda: Inference(PointwiseChain(), (torch.randn(2048, 1024), torch.randn(2048, 1024))),
+        "attention-2048": lambda: attention(2048),
+    },
 }
+BUILDERS = {name: builder for family in FAMILIES.values() for name, builder in family.items()}
 
 
-def build(name: str, device: str) -> Workload:
+def build(builder: str | Callable[[], Workload], device: str, dtype: str = "float32") -> Workload:
     torch.manual_seed(0)
-    return moved(_BUILDERS[name](), device)
+    return moved((BUILDERS[builder] if isinstance(builder, str) else builder)(), device, dtype)
 
 
-def moved(workload: Any, device: str) -> Any:
+def moved(workload: Any, device: str, dtype: str = "float32") -> Any:
+    cast = None if dtype == "float32" else getattr(torch, dtype)
+    if isinstance(workload, Training):  # its weights stay in float32
+        workload.autocast, cast = cast, None
+
+    def move(value: nn.Module | torch.Tensor) -> Any:
+        is_integer = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        return value.to(device, None if is_integer else cast)
+
     for field, value in vars(workload).items():
         if isinstance(value, nn.Module | torch.Tensor):
-            setattr(workload, field, value.to(device))
+            setattr(workload, field, move(value))
         elif isinstance(value, tuple):
-            setattr(workload, field, tuple(x.to(device) for x in value))
+            setattr(workload, field, tuple(map(move, value)))
     return workload
