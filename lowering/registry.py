@@ -101,9 +101,18 @@ def rules() -> Mapping[Any, Rule]:
     return RULES
 
 
+def rules_of(node: Node) -> Mapping[Any, Rule]:
+    """The rules as they were when the node was traced."""
+    return RULES if node.rules is None else node.rules
+
+
+def rule_of(node: Node) -> Rule:
+    return rules_of(node)[node.op]
+
+
 def why_unsupported(node: Node, capabilities: Capabilities, within: Graph | None = None) -> str | None:
     """Completes a sentence that starts with the op's name. None if the node can be lowered."""
-    rule = rules().get(node.op)
+    rule = rules_of(node).get(node.op)
     # In a branch or a loop, a number that is read from data can stay in the module, unless it is a size.
     if node.defines and (within is None or node.defines.keys() & within.shape_symbols):
         return "has a result whose size or Python value depends on data"

@@ -64,8 +64,8 @@ def no_structured_trace():
 
 @pytest.fixture
 def restored_rules():
-    from torch_disc.lowering import registry
+    from torch_disc.lowering import tables
     from torch_disc.lowering.frontend import decompositions
 
-    with mock.patch.dict(registry.rules()), mock.patch.dict(decompositions._OWN):
+    with mock.patch.dict(tables.rules()), mock.patch.dict(decompositions._OWN):
         yield

@@ -35,7 +35,7 @@ def examples(page):
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.stem
 )
 def test_examples_run(page, tmp_path, monkeypatch):
-    from torch_disc.lowering import registry
+    from torch_disc.lowering import tables
     from torch_disc.lowering.frontend import decompositions
 
     monkeypatch.chdir(tmp_path)
@@ -44,7 +44,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     found = list(examples(page))
     assert len(found) == page.read_text().count("```python")
-    with mock.patch.dict(registry.rules()), mock.patch.dict(decompositions._OWN):
+    with mock.patch.dict(tables.rules()), mock.patch.dict(decompositions._OWN):
         for code, runs in found:
             if runs:
                 exec(code, vars(module))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
@@ -61,7 +61,10 @@ def _fma(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    lowered = rules()
+    return decompositions_beside(rules())
+
+
+def decompositions_beside(lowered: Collection[Any]) -> dict[Any, Callable[..., Any]]:
     # Dynamo defines this op when an optimizer first needs it. Importing it for a rule would take 0.1 s.
     if hasattr(torch.ops.prims, "fma"):
         _OWN[torch.ops.prims.fma.default] = _fma

@@ -6,12 +6,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch_disc.lowering.tables  # noqa: F401 (the built-in rules must come first, to be replaced)
 from torch_disc.errors import ConfigurationError
 from torch_disc.lowering.frontend.decompositions import decomposes, keep_whole
 from torch_disc.lowering.frontend.op_names import overloads
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.graph import leaves
-from torch_disc.lowering.registry import lowers, rules
+from torch_disc.lowering.registry import lowers
 from torch_disc.torch_private.operators import OpOverload, schema
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,7 +75,6 @@ def _prepare(op: OpOverload, function: Any) -> None:
         raise ConfigurationError(
             f"{function!r} cannot take the arguments of {schema(op)}: {error}."
         ) from None
-    rules()  # the built-in ones must come first, to be replaced
 
 
 def _split(op: OpOverload, arguments: Any) -> tuple[list[Any], dict[str, Any]]:

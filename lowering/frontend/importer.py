@@ -1,4 +1,4 @@
-"""Freezes an ATen FX graph into a Graph."""
+"""Turns an ATen FX graph into a Graph."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from torch_disc.errors import DiscError
 from torch_disc.lowering.frontend.loops import with_tensor_carries
 from torch_disc.lowering.ir.graph import Graph, Node, Source, TensorType, Var, leaves, map_leaves
 from torch_disc.lowering.ir.shapes import from_sympy
+from torch_disc.lowering.tables import Snapshot, snapshot
 from torch_disc.torch_private.operators import HigherOrderOperator, OpOverload
 from torch_disc.torch_private.tensors import is_traceable_wrapper_subclass
 
@@ -32,8 +33,9 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _LIBRARY_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 
 
-def import_graph(module: fx.GraphModule) -> Graph:
+def import_graph(module: fx.GraphModule, rules: Snapshot | None = None) -> Graph:
     """Tuple indexing and arithmetic on sizes leave no nodes: their users hold the Var or Size."""
+    rules = rules or snapshot()
     values: dict[fx.Node, Any] = {}
     inputs: list[Any] = []
     nodes: list[Node] = []
@@ -44,6 +46,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
     for node in module.graph.nodes:
         args, kwargs = map_leaves(lambda arg: _argument(arg, values), (node.args, node.kwargs))
         example = node.meta.get("val", node.meta.get("example_value"))
+        source = source_of(node.meta.get("stack_trace") or "")
         if node.op == "placeholder":
             values[node] = (
                 _number(example) if isinstance(example, _NUMBERS) else Var(node.name, _type(example))
@@ -53,7 +56,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
         elif node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
             if isinstance(attribute, fx.GraphModule):
-                values[node] = import_graph(attribute)
+                values[node] = import_graph(attribute, rules)
             else:
                 values[node] = Var(node.name, _type(attribute))
                 constants[values[node]] = attribute
@@ -67,7 +70,7 @@ def import_graph(module: fx.GraphModule) -> Graph:
             values[node] = None
         elif node.target is _WITH_EFFECTS and args[1] is aten._linalg_check_errors.default:
             # The token only kept the check from being dropped, and no node is dropped here.
-            nodes.append(Node(args[1], args[2:], kwargs, None, source_of(node.meta.get("stack_trace") or "")))
+            nodes.append(Node(args[1], args[2:], kwargs, None, source, rules=rules))
             values[node] = (args[0], None)
         else:
             defines = _definitions(example, known)
@@ -77,18 +80,8 @@ def import_graph(module: fx.GraphModule) -> Graph:
                 continue
             if node.target is aten.lift_fresh_copy.default and args[0] in constants:
                 args = (constants[args[0]],)  # a literal: nobody else holds it, so it cannot change
-            source = source_of(node.meta.get("stack_trace") or "")
-            nodes.append(
-                Node(
-                    node.target,
-                    args,
-                    kwargs,
-                    values[node],
-                    source,
-                    defines,
-                    dict(node.meta.get("custom", {})),
-                )
-            )
+            annotations = dict(node.meta.get("custom", {}))
+            nodes.append(Node(node.target, args, kwargs, values[node], source, defines, annotations, rules))
 
     nodes = [part for node in nodes for part in with_tensor_carries(node)]
     used = {var for node in nodes for var in node.inputs}.union(leaves(outputs, Var))

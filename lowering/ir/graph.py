@@ -88,6 +88,10 @@ class Source:
     line: int
     function: str
 
+    def __post_init__(self) -> None:
+        # Python keeps a path's undecodable bytes as surrogates, which neither MLIR nor a file would take.
+        vars(self).update(file=self.file.encode(errors="backslashreplace").decode())
+
     def __str__(self) -> str:
         return f"{self.file}:{self.line}, in {self.function}"
 
@@ -105,6 +109,8 @@ class Node:
     defines: Mapping[sympy.Symbol, str] = field(default_factory=dict)
     # From torch.fx.traceback.annotate.
     annotations: Mapping[str, Any] = field(default_factory=dict)
+    # The lowering rules as they were when it was traced. None stands for the present ones.
+    rules: Mapping[Any, Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def name(self) -> str:

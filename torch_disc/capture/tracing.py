@@ -17,11 +17,12 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from torch_disc.capture.saved_layouts import save_channels_last
+from torch_disc.capture.saved_numbers import save_symbols
 from torch_disc.counters import count
 from torch_disc.execution.compiled_graph import CompiledGraph
-from torch_disc.lowering.frontend.decompositions import decompositions
 from torch_disc.lowering.frontend.generator import share_seeds
 from torch_disc.lowering.frontend.importer import import_graph
+from torch_disc.lowering.tables import decompositions, snapshot
 from torch_disc.options import Options
 from torch_disc.planning.library import keeping_kernels
 from torch_disc.runtime.cache.store import open_store
@@ -32,6 +33,8 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # as from compiled autograd
         return flatten_graph_inputs(module, example_inputs, functools.partial(capture, options=options))
 
+    rules = snapshot()  # now, since a backward is imported at its first call
+
     def prepare(code: GraphCode) -> GraphCode:
         code.run = CompiledGraph(code.graph, options, code.role)
         return code
@@ -41,7 +44,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
             count("traces")
             if role == "inference":
                 share_seeds(aten_module)
-            return prepare(GraphCode(import_graph(aten_module), role))
+            return prepare(GraphCode(import_graph(aten_module, rules), role))
 
         return SerializableAOTDispatchCompiler(GraphCode, compile_graph)
 
@@ -49,7 +52,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     @torch.compiler.disable
     def backward(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
         _keep_saved_tensors()
-        return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module), "backward")))
+        return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module, rules), "backward")))
 
     # DDP's graph splitter reads this to learn that AOTAutograd will answer the first call with fake tensors.
     counters["aot_autograd"]["total"] += 1
@@ -92,6 +95,7 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Gra
     share_seeds(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    save_symbols(forward, backward)
     return forward, backward
 
 

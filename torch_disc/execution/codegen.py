@@ -129,7 +129,7 @@ def _solve(symbol: sympy.Symbol, sources: list[tuple[sympy.Basic, str]]) -> str:
         if expr == symbol:
             return code
     for expr, code in sources:
-        if expr.free_symbols == {symbol} and isinstance(expr, sympy.Expr):
+        if expr.free_symbols == {symbol} and isinstance(expr, sympy.Expr) and expr.is_integer:  # so, exactly
             shift, rest = expr.as_coeff_Add()
             scale, rest = rest.as_coeff_Mul()
             if rest == symbol:

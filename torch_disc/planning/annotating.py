@@ -20,6 +20,7 @@ from torch_disc.lowering.ir.graph import Source
 from torch_disc.planning.virtual_device import VirtualDevice
 from torch_disc.runtime.accelerators import Accelerator
 from torch_disc.runtime.memory import MemoryKind
+from torch_disc.torch_private.modules import uncompiled
 
 T = TypeVar("T", bound=torch.Tensor | torch.nn.Module)
 
@@ -63,7 +64,7 @@ def annotate(
 
 
 def _mark(module: torch.nn.Module, marks: dict[str, Any]) -> None:
-    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper runs outside the trace
+    module = uncompiled(module)  # torch.compile's wrapper runs outside the trace
     if getattr(module.forward, "__func__", None) is torch.nn.Module.forward:  # a container, never called
         for child in module.children():
             _mark(child, marks)

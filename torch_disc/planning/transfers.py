@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -98,14 +99,14 @@ class _Rewrite:
                 twins = {output: Var(f"{output}_kept", output.type) for output in producer.outputs}
                 node = _substituted(producer, {**twins, viewed: self._twin(viewed, constraint)})
             else:
-                node = _transfer(var, constraint, producer)
+                node = _transfer(var, constraint, producer, self.graph.nodes[0].rules)
                 twins = {var: node.result}
             self.twins.update(twins)
             self.added.setdefault(producer, []).append(node)
         return self.twins[var]
 
 
-def _transfer(var: Var, constraint: Constraint, producer: Node | None) -> Node:
+def _transfer(var: Var, constraint: Constraint, producer: Node | None, rules: Any) -> Node:
     assert constraint.device.memory is not None
     t = var.tensor
     if t.dense_order is None or t.offset != 0 or t.lazy:
@@ -114,7 +115,7 @@ def _transfer(var: Var, constraint: Constraint, producer: Node | None) -> Node:
         )
     mark = (constraint.origins["memory"], constraint.device.memory.value)
     twin, source = Var(f"{var}_kept", t), producer.source if producer else None
-    return Node(torch.ops.aten.clone.default, (var,), {}, twin, source, annotations={TRANSFER_MARK: mark})
+    return Node(torch.ops.aten.clone.default, (var,), {}, twin, source, {}, {TRANSFER_MARK: mark}, rules)
 
 
 def _substituted(node: Node, twins: dict[Var, Var]) -> Node:

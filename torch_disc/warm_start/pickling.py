@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torch_disc.lowering.ir.graph import Source
+from torch_disc.lowering.tables import Snapshot, snapshot
 from torch_disc.torch_private.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch_disc.torch_private.tensors import FakeTensor, without_modes
 
@@ -37,6 +38,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Source):
             return _source_at, (self._positions.get(value),)
+        if isinstance(value, Snapshot):
+            return snapshot, ()  # the reader's: a trace holds no rule's code
         if isinstance(value, OpOverload | OpOverloadPacket):
             return _operator, (str(value),)
         if isinstance(value, HigherOrderOperator):

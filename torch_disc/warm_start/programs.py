@@ -17,7 +17,7 @@ import torch
 from torch_disc.lowering.hlo.builder import Sizes
 from torch_disc.lowering.ir.graph import Graph, Node, Source, TensorType, Var
 from torch_disc.lowering.module import lower
-from torch_disc.lowering.registry import rules
+from torch_disc.lowering.registry import rules_of
 from torch_disc.runtime.cache.folder import Name
 from torch_disc.runtime.cache.keys import make_key
 from torch_disc.runtime.cache.store import open_store
@@ -96,11 +96,11 @@ class _GraphFingerprint(Fingerprint):
 
     def _fields(self, value: Any) -> str:
         return type(value).__name__ + self.describe(
-            [getattr(value, name) for name in value.__dataclass_fields__]
+            [getattr(value, name) for name, field in value.__dataclass_fields__.items() if field.compare]
         )
 
     def _rule(self, node: Node) -> Any:
-        rule = rules().get(node.op)
+        rule = rules_of(node).get(node.op)
         if rule is None:
             return None
         if not is_versioned(rule.function):

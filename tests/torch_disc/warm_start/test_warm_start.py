@@ -20,7 +20,8 @@ from warm_start_scenarios import run_and_save, run_block
 from support import assert_same, cloned, compile_whole, counting, with_gradients
 from torch_disc.errors import DiscWarning
 from torch_disc.lowering.frontend.importer import import_graph
-from torch_disc.lowering.registry import lowers, rules
+from torch_disc.lowering.registry import lowers
+from torch_disc.lowering.tables import rules
 from torch_disc.runtime.cache.executables import loaded
 from torch_disc.warm_start import programs
 
@@ -392,13 +393,13 @@ def test_torch_is_left_as_it_was_and_other_callers_reach_its_own_cache(fails):
         functions = autograd_cache.autograd_cache_key, vars(cache)["save"], vars(cache)["_lookup"]
         return functions, torch._functorch.config.get_config_copy()
 
-    def meanwhile(module):
+    def meanwhile(*arguments):
         other = threading.Thread(target=lambda: cache.save("inductor's key", "its entry", remote=False))
         other.start()
         other.join()
         if fails:
             raise ValueError("tracing failed")
-        return import_graph(module)
+        return import_graph(*arguments)
 
     with (
         mock.patch.object(cache, "save") as save,
