@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_disc.lowering.hlo.builder import Broadcast, Builder, Operand, Value
+from torch_disc.lowering.hlo.operations import OPERATIONS
 from torch_disc.lowering.ir.shapes import Dim, Scalar, Size
 
 __all__ = [
@@ -24,9 +25,7 @@ __all__ = [
 def scalar(b: Builder, number: Operand, dtype: torch.dtype) -> Value:
     """A Python number or a Size as a 0-d value. A Value is only converted."""
     if isinstance(number, Size):
-        from torch_disc.lowering.hlo.symbols import evaluate  # built on the elementwise operations
-
-        return evaluate(b, number.expr).to(dtype)
+        return OPERATIONS["evaluate"](b, number.expr).to(dtype)
     return number.to(dtype) if isinstance(number, Value) else b.constant(number, dtype)
 
 

@@ -10,6 +10,7 @@ from jaxlib.mlir.dialects import stablehlo
 from torch_disc.lowering.hlo.builder import Operand, Value
 from torch_disc.lowering.hlo.creation import broadcast, scalar
 from torch_disc.lowering.hlo.layout import memory_order, transpose, untranspose
+from torch_disc.lowering.hlo.operations import OPERATIONS
 from torch_disc.lowering.ir.shapes import broadcast_shapes
 from torch_disc.traits import Defect, Feature
 
@@ -23,6 +24,8 @@ __all__ = [
 
 # StableHLO defines arithmetic on booleans, but compilers disagree about it.
 _ON_BOOLEANS = {"add": "or", "multiply": "and", "maximum": "or", "minimum": "and"}
+# Filled by `full_range`, which is built on this module.
+WIDENED: dict[str, Callable[..., Value]] = {}
 
 
 def _unify(*operands: Operand) -> list[Value]:
@@ -50,11 +53,9 @@ def elementwise(
     first = values[0]
     if first.dtype == torch.bool:
         name = _ON_BOOLEANS.get(name, name)
-    if Feature.FULL_RANGE_MATH in first.builder.capabilities.missing and first.dtype.is_floating_point:
-        from torch_disc.lowering.hlo.full_range import WIDENED  # built on this module
-
-        if name in WIDENED:
-            return WIDENED[name](*values)
+    is_narrow = Feature.FULL_RANGE_MATH in first.builder.capabilities.missing
+    if is_narrow and first.dtype.is_floating_point and name in WIDENED:
+        return WIDENED[name](*values)
     return _emit(name, values, dtype or first.dtype, **attributes)
 
 
@@ -158,3 +159,9 @@ def bitcast(x: Value, dtype: torch.dtype) -> Value:
     ratio = x.dtype.itemsize // dtype.itemsize
     shape = x.shape if ratio == 1 else (*x.shape, ratio) if ratio else x.shape[:-1]
     return x.builder.emit("bitcast_convert", [x], dtype, shape)
+
+
+OPERATIONS.update(
+    add=add, subtract=subtract, multiply=multiply, divide=divide, negate=negate, convert=convert,
+    and_=and_, or_=or_, xor=xor, invert=invert, lt=lt, le=le, gt=gt, ge=ge,
+)  # fmt: skip

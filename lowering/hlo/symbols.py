@@ -8,8 +8,36 @@ from collections.abc import Callable
 import sympy
 import torch
 
-from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.hlo.elementwise import (
+    abs,
+    add,
+    and_,
+    ceil,
+    cos,
+    divide,
+    eq,
+    exp,
+    floor,
+    ge,
+    gt,
+    invert,
+    le,
+    log,
+    lt,
+    maximum,
+    minimum,
+    multiply,
+    ne,
+    or_,
+    power,
+    remainder,
+    round_even,
+    sin,
+    sqrt,
+    tanh,
+)
+from torch_disc.lowering.hlo.operations import OPERATIONS
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes
 
 
@@ -19,12 +47,12 @@ def symbol_dtype(symbol: sympy.Symbol) -> torch.dtype:
 
 def _floor_divide(x: Value, y: Value) -> Value:
     if x.dtype.is_floating_point:
-        return hlo.floor(x / y)
+        return floor(x / y)
     return (x - _modulo(x, y)) / y
 
 
 def _modulo(x: Value, y: Value) -> Value:
-    return hlo.remainder(hlo.remainder(x, y) + y, y)
+    return remainder(remainder(x, y) + y, y)
 
 
 def _on_floats(function: Callable[..., Value], result: torch.dtype = torch.float64) -> Callable[..., Value]:
@@ -33,41 +61,43 @@ def _on_floats(function: Callable[..., Value], result: torch.dtype = torch.float
 
 # By the name of the function in sympy or torch.utils._sympy.
 _ASSOCIATIVE = {
-    "Add": hlo.add,
-    "Mul": hlo.multiply,
-    "Max": hlo.maximum,
-    "Min": hlo.minimum,
-    "And": hlo.and_,
-    "Or": hlo.or_,
+    "Add": add,
+    "Mul": multiply,
+    "Max": maximum,
+    "Min": minimum,
+    "And": and_,
+    "Or": or_,
 }
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "FloorDiv": _floor_divide,
-    "CleanDiv": hlo.divide,
+    "CleanDiv": divide,
     "Mod": _modulo,
     "PythonMod": _modulo,
-    "PowByNatural": hlo.power,
-    "Abs": hlo.abs,
-    "Not": hlo.invert,
+    "PowByNatural": power,
+    "Abs": abs,
+    "Not": invert,
     "Identity": lambda x: x,
-    "Equality": hlo.eq,
-    "Unequality": hlo.ne,
-    "StrictLessThan": hlo.lt,
-    "LessThan": hlo.le,
-    "StrictGreaterThan": hlo.gt,
-    "GreaterThan": hlo.ge,
+    "Equality": eq,
+    "Unequality": ne,
+    "StrictLessThan": lt,
+    "LessThan": le,
+    "StrictGreaterThan": gt,
+    "GreaterThan": ge,
     "ToFloat": _on_floats(lambda x: x),
-    "IntTrueDiv": _on_floats(hlo.divide),
-    "FloatTrueDiv": _on_floats(hlo.divide),
-    "FloatPow": _on_floats(hlo.power),
-    "Pow": _on_floats(hlo.power),
+    "IntTrueDiv": _on_floats(divide),
+    "FloatTrueDiv": _on_floats(divide),
+    "FloatPow": _on_floats(power),
+    "Pow": _on_floats(power),
     "TruncToInt": _on_floats(lambda x: x, torch.int64),
-    "FloorToInt": _on_floats(hlo.floor, torch.int64),
-    "CeilToInt": _on_floats(hlo.ceil, torch.int64),
-    "RoundToInt": _on_floats(hlo.round_even, torch.int64),
-    **{
-        f"OpaqueUnaryFn_{name}": _on_floats(getattr(hlo, name))
-        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")
-    },
+    "FloorToInt": _on_floats(floor, torch.int64),
+    "CeilToInt": _on_floats(ceil, torch.int64),
+    "RoundToInt": _on_floats(round_even, torch.int64),
+    "OpaqueUnaryFn_sqrt": _on_floats(sqrt),
+    "OpaqueUnaryFn_exp": _on_floats(exp),
+    "OpaqueUnaryFn_log": _on_floats(log),
+    "OpaqueUnaryFn_sin": _on_floats(sin),
+    "OpaqueUnaryFn_cos": _on_floats(cos),
+    "OpaqueUnaryFn_tanh": _on_floats(tanh),
 }
 
 
@@ -88,7 +118,7 @@ def _evaluate(b: Builder, expr: sympy.Basic) -> Value:
             b.constant(int(expr), torch.int64) if expr.is_Integer else b.constant(float(expr), torch.float64)
         )
     if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
-        return functools.reduce(hlo.multiply, [evaluate(b, expr.base)] * int(expr.exp))
+        return functools.reduce(multiply, [evaluate(b, expr.base)] * int(expr.exp))
     name = type(expr).__name__
     if name not in _ASSOCIATIVE and name not in _FUNCTIONS:
         raise NeedsStaticSizes(f"the value of {expr}")
@@ -100,3 +130,6 @@ def _evaluate(b: Builder, expr: sympy.Basic) -> Value:
         if name in _ASSOCIATIVE
         else _FUNCTIONS[name](*operands)
     )
+
+
+OPERATIONS["evaluate"] = evaluate
