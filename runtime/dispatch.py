@@ -13,8 +13,9 @@ import torch
 
 from torch_disc.counters import count, totals
 from torch_disc.errors import DiscError
-from torch_disc.specs import Executable, Program, TensorSpec
-from torch_disc.traits import Trait
+from torch_disc.runtime.assertions import deferred
+from torch_disc.specs import Executable, Program, TensorFunction, TensorSpec
+from torch_disc.torch_private.calls import alike
 
 # A compiler's buffer cannot be resized. Results this small are cheap to copy into one that can.
 RESIZABLE_BYTES = 16 * 1024
@@ -28,6 +29,14 @@ class Layout(NamedTuple):
     offset: int = 0
 
 
+class _Shortcut(NamedTuple):
+    """The inputs that have needed no work so far, a quick test that they still need none, and the rest."""
+
+    steady: Sequence[int] | None  # None before the first call
+    are_alike: Callable[..., bool]
+    others: Sequence[int]
+
+
 def padded_buffer(spec: TensorSpec, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=spec.dtype, device=spec.device)
 
@@ -37,18 +46,26 @@ class Launcher:
 
     `guarded` lists the inputs that are known to match their specs, as Dynamo's guards show for
     weights. The others are inspected on every call, and copied or padded if they must be.
+    With `defers_checks`, a failed check is reported as eager reports it on a GPU: later.
     """
 
-    def __init__(self, program: Program, executable: Executable, guarded: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        program: Program,
+        executable: TensorFunction,
+        guarded: Collection[int] = (),
+        defers_checks: bool = False,
+    ) -> None:
         self.program = program
-        self.executable = executable
+        self.executable = Executable.of(executable)
         tensor_count = len(program.inputs) - len(program.scalars)
-        self._adapters = [
-            (i, _adapter(spec)) for i, spec in enumerate(program.inputs[:tensor_count]) if i not in guarded
-        ]
+        specs = enumerate(program.inputs[:tensor_count])
+        self._adapters = {i: _adapter(spec) for i, spec in specs if i not in guarded}
+        self._shortcut = _Shortcut(None, alike(()), ())
+        self._assert_later = deferred(program.checks) if defers_checks else None
         self._scalar_specs = program.inputs[tensor_count:]
         self._output_specs = program.outputs[: -1 if program.checks else None]
-        self._clones = not getattr(executable, "returns_resizable", False)
+        self._clones = not self.executable.returns_resizable
         self._restorers: tuple[object, list[Callable[[torch.Tensor], torch.Tensor]]] = (None, [])
 
     def __call__(
@@ -60,8 +77,8 @@ class Launcher:
     ) -> list[torch.Tensor]:
         """`shapes` are the true shapes of the inputs, which a padded program's specs do not tell."""
         inputs = list(tensors)
-        for i, adapt in self._adapters:
-            inputs[i] = adapt(inputs[i], shapes and shapes[i])
+        if self._adapters:
+            self._adapt(inputs, shapes)
         if scalars:
             specs = self._scalar_specs
             inputs += [
@@ -70,7 +87,9 @@ class Launcher:
 
         outputs = self.executable(inputs)
         totals.executions += 1
-        if self.program.checks and (failure := int(outputs.pop())):
+        if self._assert_later:
+            self._assert_later(outputs.pop())
+        elif self.program.checks and (failure := int(outputs.pop())):
             check = self.program.checks[failure - 1]
             raise _exception_type(check.exception)(f"{check.message} ({check.where})")
 
@@ -78,6 +97,18 @@ class Launcher:
         if known is not layouts:
             self._restorers = (layouts, restorers := self._make_restorers(layouts))
         return list(map(operator.call, restorers, outputs))
+
+    def _adapt(self, inputs: list[torch.Tensor], shapes: Sequence[tuple[int, ...]] | None) -> None:
+        steady, are_alike, others = self._shortcut
+        is_known = steady is not None and are_alike(*map(inputs.__getitem__, steady))
+        given = inputs.copy()
+        for i in others if is_known else self._adapters:
+            inputs[i] = self._adapters[i](inputs[i], shapes and shapes[i])
+        if not is_known:
+            specs, candidates = self.program.inputs, self._adapters if steady is None else steady
+            steady = [i for i in candidates if inputs[i] is given[i] and None not in specs[i].shape]
+            others = sorted(self._adapters.keys() - steady)
+            self._shortcut = _Shortcut(steady, alike([inputs[i] for i in steady]), others)
 
     def is_transparent(self, layouts: Sequence[Layout]) -> bool:
         """Whether a call is no more than a call of the executable."""
@@ -87,7 +118,7 @@ class Launcher:
     def _make_restorers(self, layouts: Sequence[Layout]) -> list[Callable[[torch.Tensor], torch.Tensor]]:
         pairs = zip(self._output_specs, layouts, strict=True)
         restorers = [_restorer(spec, layout, self._clones) for spec, layout in pairs]
-        if getattr(self.executable, Trait.OVERWRITES_INPUTS, False):
+        if self.executable.overwrites_inputs:
             for i, _ in self.program.overwrites:
                 restorers[i] = _unchanged
         return restorers
@@ -147,26 +178,34 @@ def _unchanged(array: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _restorer(spec: TensorSpec, layout: Layout, clones: bool) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Turns an array as the executable stores it into the tensor that eager would return."""
+    """Turns an array as the executable stores it into the tensor that eager would return.
+
+    Its storage holds nothing else: padding has other tensors' data in it, and torch.save writes storages.
+    """
     shape, strides, offset = layout
     stored = _stored_sizes(spec, shape)
     stored_strides = dense_strides(stored, spec.order)
-    small = math.prod(shape) * spec.dtype.itemsize <= RESIZABLE_BYTES and spec.memory == "device"
-    small &= clones or stored != shape  # a link goes by the padded size
-    unchanged = (stored, stored_strides, offset) == layout and list(spec.order) == sorted(spec.order)
-    if unchanged:
-        return torch.Tensor.clone if small else _unchanged
-    if not small and not offset and _same_addresses(shape, stored_strides, strides):
-        # Set in place: a view would be tracked by autograd, and forbid later in-place ops.
-        return lambda array: array.as_strided_(shape, strides)
+    elements, stored_elements = math.prod(shape), math.prod(stored)
+    size = elements * spec.dtype.itemsize
+    length = offset + (elements and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
 
-    length = offset + (
-        0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    )
-    distinct = [size if step else min(size, 1) for size, step in zip(shape, strides, strict=True)]
+    is_padded, is_placed = stored != shape, spec.memory != "device"
+    small = size <= RESIZABLE_BYTES and not is_placed and (clones or is_padded)  # a link sees the padded size
+    if (stored, stored_strides, offset) == layout and list(spec.order) == sorted(spec.order):
+        return torch.Tensor.clone if small else _unchanged
+    if not small and not offset and length == elements and _same_addresses(shape, stored_strides, strides):
+        # Set in place: a view would be tracked by autograd, and forbid later in-place ops.
+        if not is_padded:
+            return lambda array: array.as_strided_(shape, strides)
+        # A slice of a storage keeps the whole alive, and a device's allocator would not know it as its own.
+        if spec.device.type == "cpu" and 2 * elements >= stored_elements:
+            return lambda array: array.set_(array.untyped_storage()[:size], 0, shape, strides)
+
+    distinct = [n if step else min(n, 1) for n, step in zip(shape, strides, strict=True)]
+    allocate = torch.Tensor.new_empty if length == math.prod(distinct) else torch.Tensor.new_zeros
 
     def copy(array: torch.Tensor) -> torch.Tensor:
-        result = array.new_empty(length).as_strided_(distinct, strides, offset)
+        result = allocate(array, length).as_strided_(distinct, strides, offset)
         return result.copy_(array.as_strided_(distinct, stored_strides)).as_strided_(shape, strides, offset)
 
     return copy

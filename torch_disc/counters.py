@@ -19,6 +19,8 @@ class Stats(Mapping[str, Any]):
     compile_seconds: float = 0.0
     disk_hits: int = 0  # executables loaded from the disk cache
     memory_hits: int = 0  # executables that were loaded already
+    remote_hits: int = 0  # cache entries of any kind that came from the remote cache
+    remote_uploads: int = 0  # entries that were sent to it
     traces: int = 0  # graphs traced by AOTAutograd
     trace_hits: int = 0  # graphs whose trace came from the cache
     lowerings: int = 0  # StableHLO modules built
@@ -28,6 +30,7 @@ class Stats(Mapping[str, Any]):
     pending_compiles: int = 0  # queued or running in the background
     fallback_ops: dict[str, int] = field(default_factory=Counter)  # nodes with no lowering
     library_ops: dict[str, int] = field(default_factory=Counter)  # nodes where ATen's kernel is faster
+    diverted_calls: dict[str, int] = field(default_factory=Counter)  # by why compiled code cannot read them
     tiers: dict[str, int] = field(default_factory=Counter)  # region calls, by what served them
 
     def __getitem__(self, name: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from torch_disc.errors import ConfigurationError
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-COMPILERS = ("xla", "iree")
+COMPILERS = ("xla", "iree")  # built in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,31 +27,42 @@ class Options:
 
     @classmethod
     def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
-        given = dict(options or {})
-        defaults = {field.name: field.default for field in dataclasses.fields(cls) if field.name != "mode"}
+        given = {"mode": mode or "default", **(options or {})}  # torch.compile takes one of the two
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         for name, value in given.items():
             if name not in defaults:
                 raise ConfigurationError(f"Unknown option {name!r}. The options are: {', '.join(defaults)}.")
             if isinstance(defaults[name], bool) and not isinstance(value, bool):
                 raise ConfigurationError(f"The option {name!r} is {value!r}. Set it to True or False.")
-        if mode is not None and mode not in MODES:
-            raise ConfigurationError(f"Unknown mode {mode!r}. The modes are: {', '.join(MODES)}.")
+        if given["mode"] not in MODES:
+            raise ConfigurationError(f"Unknown mode {given['mode']!r}. The modes are: {', '.join(MODES)}.")
         if given.get("compiler") not in (None, *COMPILERS):
-            raise ConfigurationError(
-                f"Unknown compiler {given['compiler']!r}. The compilers are: {', '.join(COMPILERS)}."
-            )
+            _require_plug_in(given["compiler"])
         if (folder := given.get("cache_dir")) is not None:
             if not isinstance(folder, str | os.PathLike):
                 raise ConfigurationError(f"The option 'cache_dir' is {folder!r}. Set it to a path.")
             given["cache_dir"] = os.fspath(folder)
         if "force_fallback" in given:
             given["force_fallback"] = _overload_names(given["force_fallback"])
-        return cls(**given, mode=mode or "default")
+        return cls(**given)
+
+    @property
+    def strict(self) -> bool:
+        """Whether computing in ATen is an error."""
+        return not self.fallback
 
     @property
     def waits_for_compiler(self) -> bool:
-        """Running ATen in the meantime would be a fallback, and would verify nothing."""
-        return self.blocking or self.verify or not self.fallback
+        """Running ATen in the meantime would break a strict promise, and would verify nothing."""
+        return self.blocking or self.verify or self.strict
+
+
+def _require_plug_in(compiler: object) -> None:
+    from torch_disc.runtime.accelerators import accelerators  # imports torch, and other packages
+
+    known = list(dict.fromkeys(name for each in accelerators().values() for name in each.compilers))
+    if compiler not in known:
+        raise ConfigurationError(f"Unknown compiler {compiler!r}. The compilers are: {', '.join(known)}.")
 
 
 def _overload_names(ops: object) -> frozenset[str]:

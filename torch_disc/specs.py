@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 
@@ -39,6 +39,7 @@ class Check:
     exception: str  # the name of a built-in exception type
     message: str
     where: str = ""  # the op and the user's line
+    asserted: bool = False  # on a GPU, eager asserts it there, and the host does not wait
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,40 @@ def _members(kind: type[E], names: Iterable[str]) -> frozenset[E]:
     return frozenset(known[name] for name in names if name in known)
 
 
-class Executable(Protocol):
-    """A loaded program."""
+# Takes inputs that are dense as their specs say, and gives outputs of their `stored_shape`.
+TensorFunction: TypeAlias = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+
+
+class Executable:
+    """A loaded program. Only the call must be written, and `load` may return a bare function instead."""
+
+    returns_resizable = False  # whether results of 16 KiB or less lie in torch's own memory
+    overwrites_inputs = False  # whether a result in `Program.overwrites` comes back as the input itself
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Run on inputs that are dense as their specs say. Outputs have their `stored_shape`."""
+        raise NotImplementedError
+
+    def rehearse(self, program: Program) -> None:
+        """Spare the first call whatever is set up then. It is called in the background."""
+
+    def optimized_text(self) -> str | None:
+        """What the compiler made of the module, if it tells."""
+        return None
+
+    def temporary_bytes(self) -> int | None:
+        return None
+
+    @staticmethod
+    def of(loaded: TensorFunction) -> Executable:
+        """What a compiler's `load` returned, with the defaults for whatever it lacks."""
+        return loaded if isinstance(loaded, Executable) else _Completed(loaded)
+
+
+class _Completed(Executable):
+    def __init__(self, run: TensorFunction) -> None:
+        self._run = run
+        declared = (name for name in vars(Executable) if not name.startswith("_"))
+        vars(self).update({name: getattr(run, name) for name in declared if hasattr(run, name)})
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self._run(inputs)

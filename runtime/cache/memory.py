@@ -7,19 +7,19 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
-class MemoryCache(Generic[T]):
+class Lru(Generic[T]):
     """The `capacity` most recently used values. Safe from several threads, and in a forked child."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._renew_locks()
-        os.register_at_fork(after_in_child=self._renew_locks)
+        _alive.add(self)
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
@@ -35,10 +35,10 @@ class MemoryCache(Generic[T]):
             while len(self._values) > self.capacity:
                 self._values.popitem(last=False)
 
-    def building(self, key: Hashable) -> threading.Lock:
-        """The lock that threads hold while they make this key's value."""
+    def values(self) -> list[T]:
+        """From the least recently used to the most. This counts as no use."""
         with self._lock:
-            return self._builders.setdefault(key, threading.Lock())
+            return list(self._values.values())
 
     def clear(self) -> None:
         with self._lock:
@@ -46,4 +46,27 @@ class MemoryCache(Generic[T]):
 
     def _renew_locks(self) -> None:
         self._lock = threading.Lock()
+
+
+class MemoryCache(Lru[T]):
+    """One whose values take long to make."""
+
+    def building(self, key: Hashable) -> threading.Lock:
+        """The lock that threads hold while they make this key's value."""
+        with self._lock:
+            return self._builders.setdefault(key, threading.Lock())
+
+    def _renew_locks(self) -> None:
+        super()._renew_locks()
         self._builders: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
+
+
+_alive: weakref.WeakSet[Lru[Any]] = weakref.WeakSet()
+
+
+def _renew_all_locks() -> None:
+    for lru in _alive:
+        lru._renew_locks()
+
+
+os.register_at_fork(after_in_child=_renew_all_locks)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_disc.errors import CompileError
+from torch_disc.errors import CompileError, CompilerCrashed
 from torch_disc.runtime import background
 from torch_disc.runtime.accelerators.base import Accelerator
 from torch_disc.runtime.dispatch import dense_strides
@@ -70,6 +70,8 @@ class IreeCompiler:
         command = [_tool(), "-", *(f"--{name}={value}" for name, value in self.target.flags)]
         try:
             return background.run_compiler(command, _legalized(program.stablehlo).encode())
+        except CompilerCrashed:
+            raise
         except CompileError as error:
             raise CompileError(f"IREE rejected the module: {_first_error(str(error))}") from error
 
@@ -80,7 +82,7 @@ class IreeCompiler:
             raise CompileError(f"IREE could not load the executable: {error}") from error
 
 
-class IreeExecutable:
+class IreeExecutable(Executable):
     def __init__(self, device: Any, binary: bytes, program: Program) -> None:
         runtime = _runtime()
         instance = runtime.VmInstance()

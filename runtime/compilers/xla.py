@@ -15,7 +15,7 @@ from torch_disc.errors import CompileError
 from torch_disc.runtime.accelerators.base import Accelerator
 from torch_disc.runtime.memory import note_memory_kind
 from torch_disc.runtime.xla import pjrt
-from torch_disc.specs import Executable, Program, Target, TensorSpec
+from torch_disc.specs import Executable, Program, Target, TensorFunction, TensorSpec
 
 # Otherwise XLA drops the rounding of a cast that the user wrote.
 FLAGS = {"xla_allow_excess_precision": False}
@@ -41,7 +41,7 @@ class Link(abc.ABC):
         return self.device.compile(stablehlo, self.flags)
 
     @abc.abstractmethod
-    def on_tensors(self, run: Run, program: Program) -> Executable:
+    def on_tensors(self, run: Run, program: Program) -> TensorFunction:
         """Turn a function on PJRT's buffers into one on torch's tensors."""
 
     def rehearse(self, run: Run, program: Program) -> None:  # noqa: B027
@@ -54,7 +54,7 @@ def array_type(spec: TensorSpec) -> pjrt.ArrayType:
     return pjrt.ArrayType(shape, np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name))
 
 
-class XlaExecutable:
+class XlaExecutable(Executable):
     returns_resizable = True  # a link puts at least the small results in torch's own memory
 
     def __init__(self, link: Link, binary: bytes, program: Program) -> None:

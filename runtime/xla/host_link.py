@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import mmap
 import operator
@@ -16,7 +17,8 @@ from torch_disc.runtime import background, dispatch
 from torch_disc.runtime.compilers.xla import Link, Run, array_type
 from torch_disc.runtime.xla import pjrt
 from torch_disc.runtime.xla.alignment import aligned
-from torch_disc.specs import Executable, Program, TensorSpec
+from torch_disc.runtime.xla.buffers import Buffers, Misaligned, overlapping
+from torch_disc.specs import Program, TensorFunction, TensorSpec
 from torch_disc.torch_private.tensors import empty_strided_cpu, to_dlpack, without_modes
 
 _address = torch.Tensor.data_ptr
@@ -24,71 +26,33 @@ _memcpy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_siz
     ("memcpy", ctypes.CDLL(None))
 )
 
-REMEMBERED_ADDRESSES = 4096  # for each array type
 REMEMBERED_LOANS = 64  # for each input
 
 
-class _Misaligned(Exception):
-    pass
-
-
-class _Buffers(dict[int, pjrt.Buffer]):
-    """Buffers of one type, by address.
-
-    A buffer owns nothing and is used only for a tensor that lies at its address now. So it cannot
-    be stale or keep a weight alive, and a call pays one look-up for an input instead of an import.
-    """
-
-    def __init__(self, device: pjrt.Device, array: pjrt.ArrayType) -> None:
-        self._device = device
-        self._array = array
-        self._seen: set[int] = set()  # a buffer takes kilobytes, so it is kept for an address that recurs
-
-    def __missing__(self, address: int) -> pjrt.Buffer:
-        if 0 in self._array.shape:
-            place = pjrt.HOST_ALIGNMENT  # never read
-        elif address == 0 or address % pjrt.HOST_ALIGNMENT:
-            raise _Misaligned
-        else:
-            place = address
-        if len(self._seen) >= REMEMBERED_ADDRESSES:
-            self._seen.clear()
-            self.clear()
-        buffer = self._device.wrap_host_memory(place, self._array)
-        if address in self._seen:
-            self[address] = buffer
-        self._seen.add(address)
-        return buffer
-
-
-class _Loans(dict[int, pjrt.Buffer]):
-    """The same for one input that is overwritten. A run uses its buffer up, and returns the next."""
+class _Loans(Buffers):
+    """The buffers of one input that is overwritten. A run uses its buffer up, and returns the next."""
 
     def __init__(self, device: pjrt.Device, spec: TensorSpec) -> None:
-        self._device = device
-        self._dtype, self._shape = spec.dtype, array_type(spec).shape
         self._bytes = _bytes(spec)
+        super().__init__(functools.partial(_lend, device, spec), pjrt.HOST_ALIGNMENT, False, REMEMBERED_LOANS)
 
-    def __getitem__(self, address: int) -> pjrt.Buffer:
-        if address == 0 or address % pjrt.HOST_ALIGNMENT:
-            raise _Misaligned
-        if (buffer := self.pop(address, None)) is not None:
-            return buffer
-        memory = (ctypes.c_char * self._bytes).from_address(address)
-        with without_modes():
-            capsule = to_dlpack(torch.frombuffer(memory, dtype=self._dtype).view(self._shape))
-        return self._device.lend_host_memory(capsule)
+    __getitem__ = Buffers.take
 
     def settle(self, tensor: torch.Tensor, result: pjrt.Buffer) -> torch.Tensor:
         address, written = tensor.data_ptr(), pjrt.address(result)
         if written == address:
-            if len(self) >= REMEMBERED_LOANS:
-                self.clear()
-            self[address] = result
+            self.keep(address, result)
         else:  # sharing is not promised by jaxlib
             count("input_copies")
             ctypes.memmove(address, written, self._bytes)
         return tensor
+
+
+def _lend(device: pjrt.Device, spec: TensorSpec, address: int) -> pjrt.Buffer:
+    memory = (ctypes.c_char * _bytes(spec)).from_address(address)
+    with without_modes():
+        capsule = to_dlpack(torch.frombuffer(memory, dtype=spec.dtype).view(array_type(spec).shape))
+    return device.lend_host_memory(capsule)
 
 
 class HostLink(Link):
@@ -97,7 +61,7 @@ class HostLink(Link):
     def __init__(self, threads: int, flags: pjrt.Flags) -> None:
         super().__init__(pjrt.cpu_device(threads), flags)
         self._threads = threads
-        self._buffers: weakref.WeakValueDictionary[pjrt.ArrayType, _Buffers] = weakref.WeakValueDictionary()
+        self._buffers: weakref.WeakValueDictionary[pjrt.ArrayType, Buffers] = weakref.WeakValueDictionary()
 
     def compile(self, stablehlo: str) -> bytes:
         if background.in_background():
@@ -116,10 +80,13 @@ class HostLink(Link):
             for result in run([self.device.wrap_host_memory(start, array) for array in arrays]):
                 pjrt.address(result)
 
-    def on_tensors(self, run: Run, program: Program) -> Executable:
-        arrays = map(array_type, program.inputs)
-        tables: list[dict[int, pjrt.Buffer]]
-        tables = [self._buffers.setdefault(array, _Buffers(self.device, array)) for array in arrays]
+    def _table(self, array: pjrt.ArrayType) -> Buffers:
+        device, is_empty = self.device, 0 in array.shape
+        new = Buffers(lambda address: device.wrap_host_memory(address, array), pjrt.HOST_ALIGNMENT, is_empty)
+        return self._buffers.setdefault(array, new)
+
+    def on_tensors(self, run: Run, program: Program) -> TensorFunction:
+        tables = [self._table(array_type(spec)) for spec in program.inputs]
         loans = {i: (j, _Loans(self.device, program.inputs[j])) for i, j in program.overwrites}
         for j, table in loans.values():
             tables[j] = table
@@ -129,12 +96,12 @@ class HostLink(Link):
 
         def execute(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             # Dynamo does not guard against inputs that share memory. The write-back takes a copy home.
-            if lent and (shared := lent & _overlapping(inputs, sizes)):
+            if lent and (shared := lent & overlapping(map(_address, inputs), sizes)):
                 count("input_copies", len(shared))
                 inputs = [x.detach().clone() if j in shared else x for j, x in enumerate(inputs)]
             try:
                 buffers = list(map(operator.getitem, tables, map(_address, inputs)))
-            except _Misaligned:
+            except Misaligned:
                 inputs = aligned(inputs, pjrt.HOST_ALIGNMENT)
                 buffers = list(map(operator.getitem, tables, map(_address, inputs)))
             # Receiving a result waits for it, so `inputs` outlives the run.
@@ -150,18 +117,6 @@ class HostLink(Link):
 
 def _bytes(spec: TensorSpec) -> int:
     return math.prod(array_type(spec).shape) * spec.dtype.itemsize
-
-
-def _overlapping(tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> set[int]:
-    """The positions of the dense tensors that share a byte with another."""
-    found: set[int] = set()
-    reach = farthest = 0
-    for start, size, position in sorted(zip(map(_address, tensors), sizes, range(len(sizes)), strict=True)):
-        if size and start < reach:
-            found.update((position, farthest))
-        if start + size > reach:
-            reach, farthest = start + size, position
-    return found
 
 
 def _receiver(spec: TensorSpec) -> Callable[[pjrt.Buffer], torch.Tensor]:

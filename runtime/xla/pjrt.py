@@ -292,8 +292,8 @@ def cpu_compile_request(stablehlo: str, flags: Flags, threads: int) -> tuple[lis
 
 def _stand_in(frame: int) -> None:
     """A handler that only answers the query for metadata, with XLA's own version. See xla/ffi/api/c_api.h."""
-    _, query, api = (ctypes.c_void_p * 3).from_address(frame)
-    metadata = ctypes.c_void_p.from_address(query + 24).value or 0
+    _, query, api = (ctypes.c_size_t * 3).from_address(frame)
+    metadata = ctypes.c_size_t.from_address(query + 24).value
     ctypes.memmove(metadata + 24, api + 32, 8)
 
 

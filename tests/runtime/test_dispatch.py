@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import pickle
 import sys
 import weakref
 
@@ -11,9 +12,12 @@ import torch
 from torch import nn
 
 from support import assert_same, compile_whole, counting
+from torch_disc.errors import DiscError
 from torch_disc.execution.region import Region
 from torch_disc.lowering.ir.dtypes import ELEMENTS
+from torch_disc.runtime.dispatch import Launcher
 from torch_disc.runtime.xla import pjrt
+from torch_disc.specs import Executable, Program, TensorSpec
 
 
 def scale(x):
@@ -190,3 +194,50 @@ def test_a_deleted_result_is_freed_at_once():
     held = process.memory_info().rss
     del result
     assert held - process.memory_info().rss > 2**26
+
+
+@pytest.mark.parametrize("shape", [(33, 1024), (5, 1024), (33, 1000), (2, 5000), (9, 3)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_buckets_result_has_no_padding_in_its_storage(shape, transposed):
+    x = torch.randn(shape).t() if transposed else torch.randn(shape)
+    with counting() as change:
+        result = compile_whole(lambda x: x * 2, dynamic=True)(x)
+    assert change.tiers == {"bucket": 1} and not result._is_view()
+    for copy in (result, pickle.loads(pickle.dumps(result)), result.share_memory_()):
+        assert copy.untyped_storage().nbytes() == x.nbytes
+        assert_same(copy, x * 2, check_stride=True)
+
+
+def test_the_gaps_of_a_result_are_zero():
+    def f(x):
+        return torch.empty_strided((40, 300), (512, 1)).copy_(x + 1)
+
+    storage = torch.empty(0).set_(compile_whole(f)(torch.ones(40, 300)).untyped_storage())
+    assert storage.count_nonzero() == 40 * 300
+
+
+def test_a_compiler_may_load_a_plain_callable():
+    def run(inputs):
+        return [inputs[0] + 1]
+
+    run.temporary_bytes = lambda: 7
+    executable = Executable.of(run)
+    assert executable([1]) == [2] and not executable.overwrites_inputs
+    assert (executable.temporary_bytes(), executable.optimized_text()) == (7, None)
+
+
+def test_an_input_that_has_always_fitted_is_still_inspected():
+    spec = TensorSpec(torch.float32, (2, 2), torch.device("cpu"), (0, 1))
+    seen = []
+    launcher = Launcher(Program("", "", (spec,), ()), lambda inputs: seen.extend(inputs) or [])
+    x = torch.arange(4.0).view(2, 2)
+    for changed in (x.t(), torch._neg_view(x), x[:1].expand(2, 2)):
+        launcher = Launcher(launcher.program, launcher.executable)
+        for given in (x, x, changed):
+            launcher([given], (), ())
+        assert seen[-2] is x and seen[-1].is_contiguous() and not seen[-1].is_neg()
+        assert torch.equal(seen[-1], changed)
+    launcher = Launcher(launcher.program, launcher.executable)
+    launcher([x], (), ())
+    with pytest.raises(DiscError, match=r"expected a torch\.float32 tensor"):
+        launcher([x.double()], (), ())

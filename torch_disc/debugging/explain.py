@@ -88,9 +88,9 @@ def _executable(tier: str, build: events.Build) -> ExecutableReport:
         key=build.key,
         lower_seconds=build.lower_seconds,
         compile_seconds=build.compile_seconds,
-        temporary_bytes=build.temporary_bytes(),
+        temporary_bytes=build.executable.temporary_bytes(),
         stablehlo=plain_text(build.program.stablehlo),
-        optimized=build.optimized_text(),
+        optimized=build.executable.optimized_text(),
     )
 
 

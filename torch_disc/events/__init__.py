@@ -8,29 +8,33 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch_disc.events.dumps import dump
 from torch_disc.events.progress import showing
+from torch_disc.specs import Executable, Program
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
-    from torch_disc.execution.compiled_graph import CompiledGraph
     from torch_disc.lowering.ir.graph import Graph
     from torch_disc.runtime.cache import Fetched
-    from torch_disc.specs import Executable, Program
 
 log = logging.getLogger(__name__)
 
 _traces = itertools.count()
-_collected: contextvars.ContextVar[list[CompiledGraph]] = contextvars.ContextVar("collected")
+_collected: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("collected")
+
+
+class Captured(Protocol):
+    name: str
+    graph: Graph
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[CompiledGraph]]:
-    """The graphs that this thread captures meanwhile."""
-    graphs: list[CompiledGraph] = []
+def collecting() -> Iterator[list[Any]]:
+    """The compiled graphs that this thread captures meanwhile."""
+    graphs: list[Any] = []
     token = _collected.set(graphs)
     try:
         yield graphs
@@ -43,9 +47,13 @@ def tracing(module: GraphModule) -> contextlib.AbstractContextManager[None]:
     return showing("tracing")
 
 
-def captured(graph: CompiledGraph) -> None:
+def captured(graph: Captured) -> None:
     _collected.get([]).append(graph)
     dump(f"{graph.name}.aten.txt", graph.graph.__str__)
+
+
+def rewritten(name: str, number: int, pass_name: str, graph: Graph) -> None:
+    dump(f"{name}.{number}_{pass_name}.txt", graph.__str__)
 
 
 def planned(name: str, steps: Graph) -> None:
@@ -76,18 +84,15 @@ class Build:
         self._start = time.perf_counter()
 
     def fetched(self, fetched: Fetched) -> Executable:
-        self.executable, self.source, self.key = fetched.executable, fetched.source, fetched.key
+        self.executable, self.source, self.key = (
+            Executable.of(fetched.executable),
+            fetched.source,
+            fetched.key,
+        )
         self.compile_seconds = time.perf_counter() - self._start
         log.info("%s is ready after %.2f s, from: %s", self.name, self.compile_seconds, self.source)
-        dump(f"{self.name}.{self.program.digest[:8]}.optimized.txt", self.optimized_text)
+        dump(f"{self.name}.{self.program.digest[:8]}.optimized.txt", self.executable.optimized_text)
         return self.executable
-
-    def optimized_text(self) -> str | None:
-        """None if the compiler does not tell."""
-        return getattr(self.executable, "optimized_text", lambda: None)()
-
-    def temporary_bytes(self) -> int | None:
-        return getattr(self.executable, "temporary_bytes", lambda: None)()
 
 
 @contextlib.contextmanager

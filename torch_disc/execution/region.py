@@ -223,7 +223,12 @@ class Region:
                 except (OSError, RuntimeError) as error:  # it only saves time
                     log.warning("%s was not rehearsed: %s", self.name, error)
             names = [symbol.name for symbol in self._symbols]
-            launcher = Launcher(program, executable, self._guarded)
+            launcher = Launcher(
+                program,
+                executable,
+                self._guarded,
+                "device_asserts" in self.site.capabilities.traits and not self.options.verify,
+            )
             scalars = [names.index(name) for name in program.scalars]
             self._keep(variant, _Loaded(variant.tier, launcher, scalars, build))
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import shlex
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -121,7 +122,7 @@ class VerifiedRegion(Region):
         self.mismatch = found.message
         try:
             path = _save(found)
-            advice = f"To run it without your code: torch-disc replay {path}"
+            advice = f"To run it without your code: torch-disc replay {shlex.quote(path)}"
         except (OSError, DiscError) as error:
             advice = f"No reproducer was saved: {error}"
         message = f"{self.name} differs from PyTorch, so it now runs in PyTorch. {found.message}\n{advice}"

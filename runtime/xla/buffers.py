@@ -1,0 +1,75 @@
+"""PJRT's view of torch's memory, remembered by address."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch_disc.runtime.xla import pjrt
+
+REMEMBERED_ADDRESSES = 4096  # for each table
+
+
+class Misaligned(Exception):
+    """A client cannot share the memory at this address."""
+
+
+class Buffers(dict[int, pjrt.Buffer]):
+    """Buffers of one type, by address.
+
+    A buffer owns nothing and is used only for a tensor that lies at its address now. So it cannot
+    be stale or keep a weight alive, and a call pays one look-up for an input instead of an import.
+    """
+
+    def __init__(
+        self,
+        wrap: Callable[..., pjrt.Buffer],
+        alignment: int,
+        is_empty: bool,
+        capacity: int = REMEMBERED_ADDRESSES,
+    ) -> None:
+        self._wrap, self._alignment, self._is_empty, self._capacity = wrap, alignment, is_empty, capacity
+        self._seen: set[int] = set()
+
+    def new(self, address: int, *extra: Any) -> pjrt.Buffer:
+        if self._is_empty:
+            address = self._alignment  # never read
+        elif address == 0 or address % self._alignment:
+            raise Misaligned
+        return self._wrap(address, *extra)
+
+    def keep(self, address: int, buffer: pjrt.Buffer) -> None:
+        if len(self) >= self._capacity:
+            self.clear()
+        self[address] = buffer
+
+    def take(self, address: int) -> pjrt.Buffer:
+        """For a run that uses its buffer up."""
+        buffer = self.pop(address, None)
+        return self.new(address) if buffer is None else buffer
+
+    def __missing__(self, address: int) -> pjrt.Buffer:
+        """A buffer takes kilobytes, so it is kept only for an address that recurs."""
+        buffer = self.new(address)
+        if address in self._seen:
+            self.keep(address, buffer)
+        elif len(self._seen) >= self._capacity:
+            self._seen.clear()
+        self._seen.add(address)
+        return buffer
+
+    def __del__(self) -> None:
+        # Left to the collector, they would trip the user's JAX_ARRAY_GARBAGE_COLLECTION_GUARD.
+        self.clear()
+
+
+def overlapping(addresses: Iterable[int], sizes: Sequence[int]) -> set[int]:
+    """The positions of the dense arrays that share a byte with another."""
+    found: set[int] = set()
+    reach = farthest = 0
+    for start, size, position in sorted(zip(addresses, sizes, range(len(sizes)), strict=True)):
+        if size and start < reach:
+            found.update((position, farthest))
+        if start + size > reach:
+            reach, farthest = start + size, position
+    return found

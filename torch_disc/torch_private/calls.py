@@ -1,0 +1,14 @@
+"""What keeps a call of compiled code short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+
+
+def alike(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests, in C++, whether its arguments have these tensors' types, devices, sizes, strides and flags."""
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
