@@ -46,6 +46,10 @@ class Trait(enum.StrEnum):
     UPDATES_IN_PIECES = enum.auto()
     # ATen's casts from float to integer overflow as x86's do.
     X86_CASTS = enum.auto()
+    # ATen asserts on the device that an index is in range, and the host does not wait.
+    DEVICE_ASSERTS = enum.auto()
+    # The user asks for results that repeat bit for bit.
+    DETERMINISTIC = enum.auto()
     # The user allows TF32 in matrix products.
     TF32_MATMUL = enum.auto()
     # The user allows TF32 in convolutions.

@@ -1,0 +1,74 @@
+"""Compiles a program and compares it with eager. This runs in a worker."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import torch_disc
+from random_programs.generator import generate
+from random_programs.observing import REFUSALS, observe, shaken_runs
+from support import compile_whole
+from torch_disc.planning.mutation import in_place, overwrites
+from torch_disc.runtime import dispatch
+
+MARGIN = 8  # over the largest change that shaking made
+
+
+class Verdict(NamedTuple):
+    status: str  # "right", "failed", "excused" if PyTorch's own tracing fails too, or "invalid"
+    problem: str = ""
+
+
+def serve(job):
+    """A seed gets its program, and a program its verdict."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", torch_disc.DiscWarning)
+        return generate(job) if isinstance(job, int) else judge(job)
+
+
+def judge(program):
+    try:
+        wanted = {call: observe(program, program.function(), call) for call in program.calls}
+    except REFUSALS as error:
+        return Verdict("invalid", str(error))
+    options = {"fallback": bool(program.in_aten), "force_fallback": program.in_aten}
+    with pytest.MonkeyPatch.context() as patch:
+        if program.as_large:
+            patch.setattr(in_place, "MIN_BYTES", 0)
+            patch.setattr(overwrites, "MIN_BYTES", 0)
+            patch.setattr(dispatch, "RESIZABLE_BYTES", 0)
+        problem = _problem(program, wanted, functools.partial(compile_whole, **options))
+    if not problem:
+        return Verdict("right" if wanted else "invalid")
+    traced = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    return Verdict("excused" if _problem(program, wanted, traced) else "failed", problem)
+
+
+def _problem(program, wanted, compile):
+    torch._dynamo.reset()
+    try:
+        compiled = compile(program.function(), dynamic=program.dynamic)
+        for call, want in wanted.items():
+            compare(observe(program, compiled, call), want, functools.partial(shaken_runs, program, call))
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    return None
+
+
+def compare(got, want, shake):
+    assert got.aliases == want.aliases, f"aliases are {got.aliases}, not {want.aliases}"
+    assert got.strides == want.strides, f"strides are {got.strides}, not {want.strides}"
+    assert got.tensors.keys() == want.tensors.keys(), f"got {list(got.tensors)}"
+    shake = functools.cache(shake)
+    for name, y in want.tensors.items():
+        x, atol = got.tensors[name], 0
+        if y.is_floating_point() and not (x.shape == y.shape and torch.equal(x, y)):
+            moved = max((run.tensors[name].double() - y).abs().nan_to_num(0).max() for run in shake())
+            atol = float(moved) * MARGIN
+            if moved or name.startswith("gradient"):  # a fused op may cancel terms of about 1
+                atol += MARGIN * torch.finfo(y.dtype).eps
+        torch.testing.assert_close(x, y, rtol=0, atol=atol, equal_nan=True, msg=f"{name}: {{}}".format)

@@ -1,0 +1,74 @@
+"""Everything that a caller can see of a call, and how far rounding alone could move it."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from random_programs.program import NAMESPACE
+
+REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, NameError)  # of a program that eager cannot run
+SHAKES = 3
+
+
+class Observation(NamedTuple):
+    tensors: dict[str, torch.Tensor]  # the results, the inputs' memory afterwards, and the gradients
+    strides: list[list[int]]
+    aliases: list[int]
+
+
+def observe(program, function, call, around_backward=contextlib.nullcontext):
+    inputs, memories = zip(*(x.make(call) for x in program.inputs), strict=True)
+    results = function(call.s, call.n, *inputs)
+    tensors = {f"result {i}": y.detach() for i, y in enumerate(results)}
+    tensors |= {f"memory of {x.name}": memory for x, memory in zip(program.inputs, memories, strict=True)}
+    if roots := [y for y in results if y.requires_grad]:
+        generator = torch.Generator().manual_seed(0)
+        cotangents = [(torch.randint(-4, 5, y.shape, generator=generator) / 4).to(y.dtype) for y in roots]
+        trained = {given.name: x for given, x in zip(program.inputs, inputs, strict=True) if given.trained}
+        with around_backward():
+            gradients = torch.autograd.grad(roots, list(trained.values()), cotangents, materialize_grads=True)
+        tensors |= {f"gradient of {name}": x for name, x in zip(trained, gradients, strict=True)}
+    addresses = [x.untyped_storage().data_ptr() for x in (*memories, *results) if x.numel()]
+    strides = [
+        [step for size, step in zip(y.shape, y.stride(), strict=True) if size > 1]
+        for y in results
+        if y.numel()
+    ]
+    return Observation(tensors, strides, [addresses.index(address) for address in addresses])
+
+
+class _Shaking(TorchDispatchMode):
+    """Moves each new floating result by about one rounding error."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **kwargs or {})
+        return (
+            results
+            if op.is_view or op is torch.ops.aten._unsafe_view.default
+            else tree_map_only(torch.Tensor, _shaken, results)
+        )
+
+
+def _shaken(x):
+    if x.is_floating_point() and x.numel():
+        size = x.double().abs().nan_to_num(0, 0, 0)
+        x.copy_(x + torch.finfo(x.dtype).eps * torch.randn(x.shape) * (size + size.mean()))
+    return x
+
+
+def shaken_runs(program, call):
+    """Eager's observations, had each op that is not exact rounded in another way."""
+
+    def function(s, n, *inputs):
+        values = {**NAMESPACE, "s": s, "n": n}
+        values |= {given.name: x for given, x in zip(program.inputs, inputs, strict=True)}
+        for line in program.statements:
+            with contextlib.nullcontext() if line.is_exact else _Shaking():
+                exec(line.text, values)
+        return [values[name] for name in program.results]
+
+    torch.manual_seed(0)
+    return [observe(program, function, call, _Shaking) for _ in range(SHAKES)]
