@@ -15,7 +15,7 @@ from torch_disc.lowering.ir.shapes import is_static, numel
 
 aten = torch.ops.aten
 
-# A region that writes back less than this gains too little to repay importing jax, which sharing needs.
+# A CPU region that writes back less than this gains too little to repay importing jax, which sharing needs.
 MIN_BYTES = 1 << 20
 
 
@@ -46,7 +46,9 @@ def overwrites(steps: Sequence[Node | Graph], outputs: Sequence[Var]) -> dict[Gr
                 if is_own and value in results and readers[value] == 1 and _lie_alike(value, target):
                     pairs[value] = target
             still_read.update(write.inputs, *(sources[var] for var in write.inputs))
-        if sum(map(_bytes, pairs)) >= MIN_BYTES:
+        if sum(map(_bytes, pairs)) >= MIN_BYTES or any(
+            old.tensor.device.type != "cpu" for old in pairs.values()
+        ):
             found[step] = pairs
     return found
 
