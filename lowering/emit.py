@@ -16,7 +16,7 @@ from torch_disc.lowering.forms.storing import worth_storing
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var, leaves, map_leaves
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes, is_static
-from torch_disc.lowering.registry import rules
+from torch_disc.lowering.registry import rule_of
 from torch_disc.traits import Trait
 
 
@@ -41,7 +41,7 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
                 if node.outputs and all(0 in t.shape for t in leaves(out, TensorType)):
                     results = map_leaves(lambda t: t and hlo.full(b, t.shape, 0, t.dtype), out)
                 else:
-                    results = rules()[node.op].apply(b, node, read, out)
+                    results = rule_of(node).apply(b, node, read, out)
                 _bind(b, node.result, results, values)
                 values.update({var: hlo.barrier(values[var]) for var in node.outputs if var in stored})
                 if tied := ties.get(node):

@@ -14,8 +14,8 @@ from torch_disc.errors import CompileError
 from torch_disc.lowering import hlo
 from torch_disc.lowering.emit import emit_graph, specialized_type
 from torch_disc.lowering.hlo.builder import Builder, Sizes, Type, Value
-from torch_disc.lowering.hlo.context import mlir_context
 from torch_disc.lowering.hlo.symbols import symbol_dtype
+from torch_disc.lowering.ir.context import mlir_context
 from torch_disc.lowering.ir.graph import Graph, TensorType, Var
 from torch_disc.lowering.ir.shapes import Size, inverse
 from torch_disc.specs import Capabilities, Program, TensorSpec

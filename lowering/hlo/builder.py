@@ -20,6 +20,7 @@ import sympy
 import torch
 from jaxlib.mlir import ir
 
+from torch_disc.lowering.hlo.operations import OPERATIONS
 from torch_disc.lowering.ir.dtypes import ELEMENTS, to_numpy
 from torch_disc.lowering.ir.shapes import Dim, NeedsStaticSizes, Scalar, Shape, Size, numel, substitute
 from torch_disc.specs import Capabilities, Check
@@ -40,16 +41,10 @@ class Sizes:
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
-        function = getattr(_hlo(), name)
+        function = OPERATIONS[name]
         return function(other, self) if reflected else function(self, other)
 
     return method
-
-
-def _hlo() -> Any:
-    from torch_disc.lowering import hlo  # built on this module
-
-    return hlo
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,7 @@ class Value:
         return numel(self.shape)
 
     def to(self, dtype: torch.dtype) -> Value:
-        return _hlo().convert(self, dtype)
+        return OPERATIONS["convert"](self, dtype)
 
     def __repr__(self) -> str:
         return f"Value({self.dtype}, {list(self.shape)})"
@@ -97,10 +92,10 @@ class Value:
         raise TypeError("A Value has no truth value while lowering: use hlo.where.")
 
     def __neg__(self) -> Value:
-        return _hlo().negate(self)
+        return OPERATIONS["negate"](self)
 
     def __invert__(self) -> Value:
-        return _hlo().invert(self)
+        return OPERATIONS["invert"](self)
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import torch
 
 from torch_disc.counters import count
 from torch_disc.runtime.cache import bundles
@@ -18,7 +20,7 @@ from torch_disc.runtime.cache.store import open_store
 from torch_disc.runtime.compilers import Compiler
 from torch_disc.runtime.formats.container import Container, FormatError
 from torch_disc.runtime.formats.encoding import to_json
-from torch_disc.specs import Artifact, Executable, Program
+from torch_disc.specs import Artifact, Executable, Program, TensorSpec
 
 T = TypeVar("T")
 
@@ -72,6 +74,11 @@ def seed(
     return _Slot(program, compiler, cache_dir).admit(artifact.binary)
 
 
+def _portable(specs: Sequence[TensorSpec]) -> Any:
+    """With no device's index, so that equal cards share an entry."""
+    return to_json([replace(spec, device=torch.device(spec.device.type)) for spec in specs])
+
+
 class _Slot:
     """The place of one program and target, in both layers."""
 
@@ -79,15 +86,22 @@ class _Slot:
         self.program, self.compiler = program, compiler
         self.description = {
             "module": program.digest,
-            "inputs": to_json(program.inputs),
-            "outputs": to_json(program.outputs),
+            "inputs": _portable(program.inputs),
+            "outputs": _portable(program.outputs),
             "target": to_json(compiler.target),
         }
         self.name = Name("executable", make_key(**self.description))
         self.store = open_store(cache_dir)
         # Loading may bind more of the program than compiling reads. And a hit in memory must not keep
         # another folder from being filled.
-        self.identity = (self.name, program.scalars, program.checks, self.store)
+        self.identity = (
+            self.name,
+            program.inputs,
+            program.outputs,
+            program.scalars,
+            program.checks,
+            self.store,
+        )
 
     def find(self) -> Fetched | None:
         if (executable := loaded.get(self.identity)) is not None:
