@@ -23,10 +23,13 @@ def _failure(b: Builder) -> Value:
     return b.constant(0, torch.int32) if b.failure is None else b.failure
 
 
-def check(ok: Value, exception: type[Exception], message: str) -> None:
-    """Have the call raise a built-in `exception` unless all of `ok` is true."""
+def check(ok: Value, exception: type[Exception], message: str, *, asserted: bool = False) -> None:
+    """Have the call raise a built-in `exception` unless all of `ok` is true.
+
+    asserted: on a GPU, eager asserts this there, and does not wait.
+    """
     b = ok.builder
-    b.checks.append(Check(exception.__name__, message, b.where))
+    b.checks.append(Check(exception.__name__, message, b.where, asserted))
     earlier = _failure(b)
     b.failure = where(~reduce(ok, and_, True, range(ok.rank)) & eq(earlier, 0), len(b.checks), earlier)
 

@@ -18,6 +18,7 @@ def assert_async(x: Value, *, assert_msg: str = "") -> None:
         x.to(torch.bool),
         RuntimeError,
         assert_msg or "Expected Tensor with single nonzero value, but got zero",
+        asserted=True,
     )
 
 

@@ -44,7 +44,10 @@ def embedding_bag(
     indices = checked(indices, weight.shape[0], RuntimeError)
     starts_at_zero = hlo.eq(offsets, 0) | (hlo.iota(b, offsets.shape, 0) > 0)
     hlo.check(
-        starts_at_zero & (offsets <= length), RuntimeError, "offsets must run from 0 to the input's length"
+        starts_at_zero & (offsets <= length),
+        RuntimeError,
+        "offsets must run from 0 to the input's length",
+        asserted=True,
     )
     bags, rows = _bags(indices, offsets, padding_idx), hlo.take(weight, indices, 0)
     sizes = put(hlo.full(b, out[2].shape, 0, torch.int64), bags, 0, b.constant(1, torch.int64), hlo.add)

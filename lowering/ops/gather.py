@@ -65,8 +65,11 @@ def take(x: Value, index: Value) -> Value:
 @lowers(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Value, *, out: TensorType) -> Value:
     repeats, (length,) = repeats.to(torch.int64), out.shape
-    hlo.check(repeats >= 0, RuntimeError, "repeats can not be negative")
+    hlo.check(repeats >= 0, RuntimeError, "repeats can not be negative", asserted=True)
     hlo.check(
-        hlo.eq(hlo.sum(repeats, [0]), length), RuntimeError, "output_size is not the sum of the repeats"
+        hlo.eq(hlo.sum(repeats, [0]), length),
+        RuntimeError,
+        "output_size is not the sum of the repeats",
+        asserted=True,
     )
     return segment_of(running_total(repeats) - repeats, length)

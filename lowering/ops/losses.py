@@ -67,7 +67,10 @@ def binary_cross_entropy(x: Value, target: Value, weight: Value | None, reductio
     target = hlo.reshape(target, x.shape)
     for name, values in (("input", x), ("target", target)):
         hlo.check(
-            (values >= 0) & (values <= 1), RuntimeError, f"all elements of {name} should be between 0 and 1"
+            (values >= 0) & (values <= 1),
+            RuntimeError,
+            f"all elements of {name} should be between 0 and 1",
+            asserted=True,
         )
     losses = (target - 1) * hlo.maximum(hlo.log1p(-x), -100) - target * hlo.maximum(hlo.log(x), -100)
     losses = losses if weight is None else losses * weight

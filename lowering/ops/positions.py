@@ -47,7 +47,12 @@ def checked(index: Value, size: Dim, exception: type[Exception], *, wrap: bool =
     """`index` as places on an axis. The compilers would clamp a bad one, where eager raises `exception`."""
     index = index.to(torch.int64)
     index = wrapped(index, size) if wrap else index
-    hlo.check((index >= 0) & (index < size), exception, f"index out of range for a dimension of size {size}")
+    hlo.check(
+        (index >= 0) & (index < size),
+        exception,
+        f"index out of range for a dimension of size {size}",
+        asserted=True,
+    )
     return index
 
 

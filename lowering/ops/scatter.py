@@ -206,7 +206,10 @@ def _masked_put(x: Value, axis: int, mask: Value, values: Value, accumulate: boo
 def masked_scatter(x: Value, mask: Value, source: Value, *, out: TensorType) -> Value:
     mask = hlo.broadcast(mask, out.shape)
     hlo.check(
-        _count(mask) <= source.numel, RuntimeError, "the source has fewer elements than the mask selects"
+        _count(mask) <= source.numel,
+        RuntimeError,
+        "the source has fewer elements than the mask selects",
+        asserted=True,
     )
     return hlo.where(mask, hlo.take(flattened(source), _places_among_selected(mask), 0), x)
 
