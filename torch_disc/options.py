@@ -24,11 +24,16 @@ class Options:
     cache_dir: str | None = None
     force_fallback: frozenset[str] = frozenset()  # overloads, such as "aten.sin.default"
     mode: str = "default"
+    explaining: bool = False  # no option: `explain` sets it
 
     @classmethod
-    def parse(cls, mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
+    def parse(cls, mode: str | None = None, options: Mapping[str, Any] | Options | None = None) -> Options:
+        if isinstance(options, Options):
+            return options
         given = {"mode": mode or "default", **(options or {})}  # torch.compile takes one of the two
-        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        defaults = {
+            field.name: field.default for field in dataclasses.fields(cls) if field.name != "explaining"
+        }
         for name, value in given.items():
             if name not in defaults:
                 raise ConfigurationError(f"Unknown option {name!r}. The options are: {', '.join(defaults)}.")
@@ -48,8 +53,13 @@ class Options:
 
     @property
     def strict(self) -> bool:
-        """Whether computing in ATen is an error."""
+        """Whether to plan so that nothing is computed in ATen."""
         return not self.fallback
+
+    @property
+    def forbids_aten(self) -> bool:
+        """Whether it is an error if something is all the same. `explain` lists it instead."""
+        return self.strict and not self.explaining
 
     @property
     def waits_for_compiler(self) -> bool:

@@ -6,6 +6,7 @@ the process that compiles for the CPU in the background.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -208,6 +209,31 @@ def optimized_hlo(loaded: Any) -> str:
 
 def temporary_bytes(loaded: Any) -> int:
     return loaded.get_compiled_memory_stats().temp_size_in_bytes
+
+
+def time_instructions(call: Callable[[], object]) -> dict[str, float]:
+    """The seconds that each HLO instruction takes in a call on the CPU, by its name."""
+    from jaxlib import _profile_data, _profiler  # noqa: F401  # the first declares what the second returns
+
+    options = _profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    session = _profiler.ProfilerSession(options)
+    try:
+        call()
+    finally:
+        profile = session.stop_and_get_profile_data()
+    events = [(e, dict(e.stats)) for plane in profile.planes for line in plane.lines for e in line.events]
+    # An instruction that runs on the thread pool ends at a second event, which names the first.
+    ends = {
+        stats["_c"]: event.end_ns
+        for event, stats in events
+        if event.name.startswith("end: ") and "_c" in stats
+    }
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for event, stats in events:
+        if "hlo_op" in stats:
+            seconds[stats["hlo_op"]] += (ends.get(stats.get("_p"), event.end_ns) - event.start_ns) / 1e9
+    return dict(seconds)
 
 
 def to_portable(stablehlo: str, opset: str) -> bytes:

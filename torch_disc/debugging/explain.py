@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from torch_disc import events
-from torch_disc.debugging.isolation import run_afresh
-from torch_disc.debugging.report import Break, ExecutableReport, GraphReport, OpReport, RegionReport, Report
+from torch_disc.backend import disc
+from torch_disc.debugging.findings import (
+    Break,
+    ExecutableReport,
+    GraphReport,
+    OpReport,
+    PartReport,
+    RegionReport,
+)
+from torch_disc.debugging.report import Report
+from torch_disc.debugging.timing import time_parts
 from torch_disc.errors import ConfigurationError
+from torch_disc.execution.building import Loaded
 from torch_disc.execution.compiled_graph import CompiledGraph
 from torch_disc.execution.region import Region
 from torch_disc.lowering.ir.graph import Node, TensorType, Var, leaves
 from torch_disc.lowering.ir.shapes import Size, numel
 from torch_disc.lowering.portable import plain_text
+from torch_disc.options import Options
 from torch_disc.planning.placement import Decision, Kind
+from torch_disc.torch_private import isolation
+from torch_disc.torch_private.modules import uncompiled
+
+Parts = dict[events.Build, tuple[PartReport, ...]]
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -27,10 +45,26 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(model):
         raise ConfigurationError(f"explain takes a module or a function, not a {type(model).__name__}.")
-    with events.collecting() as captured:
-        breaks = run_afresh(model, args, kwargs)
-    graphs = [_graph(f"{graph.role} {i}", graph) for i, graph in enumerate(_used(captured))]
-    name = getattr(model, "__name__", type(getattr(model, "_orig_mod", model)).__name__)
+    original, settings = isolation.original(model, disc)
+    options: Any = dataclasses.replace(
+        Options.parse(settings.get("mode"), settings.get("options")),
+        blocking=True,
+        explaining=True,
+        fallback=True,
+    )
+    parts: Parts = {}
+
+    def backend(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return disc(module, inputs, options=options)
+
+    def time_once(region: Region, loaded: Loaded, inputs: Sequence[Any]) -> None:
+        if loaded.build not in parts:
+            parts[loaded.build] = time_parts(region, loaded, inputs)
+
+    with events.collecting(time_once) as captured:
+        breaks = isolation.run_afresh(original, backend, settings.get("dynamic"), args, kwargs)
+    graphs = [_graph(f"{graph.role} {i}", graph, parts) for i, graph in enumerate(_used(captured))]
+    name = getattr(model, "__name__", type(uncompiled(model)).__name__)
     return Report(name, tuple(graphs), tuple(Break(*entry) for entry in breaks))
 
 
@@ -38,17 +72,17 @@ def _used(graphs: Sequence[CompiledGraph]) -> Iterator[CompiledGraph]:
     """Dynamo may start a frame again and drop its graphs. A backward comes right after its forward."""
     ran = False
     for graph in graphs:
-        ran = ran if graph.role == "backward" else graph.is_planned
+        ran = ran if graph.role == "backward" else graph.is_planned or bool(getattr(graph, "diverted", None))
         if ran:
             yield graph
 
 
-def _graph(name: str, graph: CompiledGraph) -> GraphReport:
+def _graph(name: str, graph: CompiledGraph, parts: Parts) -> GraphReport:
     plan, numbers = graph.plan(), itertools.count()
     steps: list[RegionReport | OpReport] = []
     for node in plan.steps.nodes:
         if isinstance(node.op, Region):
-            steps.append(_region(f"region {next(numbers)}", node.op))
+            steps.append(_region(f"region {next(numbers)}", node.op, getattr(graph, "diverted", None), parts))
         elif not node.is_view or plan.decisions[node].kind is not Kind.VIEW:
             steps.append(_op(node, plan.decisions[node]))
     return GraphReport(name, graph.role, tuple(steps), str(graph.graph))
@@ -59,9 +93,9 @@ def _op(node: Node, decision: Decision) -> OpReport:
     return OpReport(decision.kind.value, node.name, decision.reason, file, line)
 
 
-def _region(name: str, region: Region) -> RegionReport:
-    if not any(region.loaded.values()) and not any(leaves(region.body.inputs, Size)):
-        region._choose(())  # a backward that has not run
+def _region(name: str, region: Region, diverted: str | None, parts: Parts) -> RegionReport:
+    if not diverted and not any(leaves(region.body.inputs, Size)):
+        region.executables.serving(())  # builds a backward that has not run
     ops = collections.Counter(node.name for node in region.body.nodes if not node.is_view)
     return RegionReport(
         kind="region",
@@ -69,21 +103,18 @@ def _region(name: str, region: Region) -> RegionReport:
         compiler=region.site.compiler,
         device=str(region.site.device),
         ops=dict(ops.most_common()),
-        problem=region.failure or getattr(region, "mismatch", None),
+        problem=diverted or region.problem,
         input_bytes=_bytes(var.tensor for var in leaves(region.body.inputs, Var)),
         output_bytes=_bytes(var.tensor for var in region.body.outputs),
-        executables=tuple(
-            _executable(loaded.tier, loaded.build)
-            for table in region.loaded.values()
-            for loaded in table.values()
-        ),
+        executables=tuple(_executable(loaded, parts) for loaded in region.executables.loaded()),
         fx=str(region.body),
     )
 
 
-def _executable(tier: str, build: events.Build) -> ExecutableReport:
+def _executable(loaded: Loaded, parts: Parts) -> ExecutableReport:
+    build = loaded.build
     return ExecutableReport(
-        tier=tier,
+        tier=loaded.variant.tier,
         source=build.source,
         key=build.key,
         lower_seconds=build.lower_seconds,
@@ -91,6 +122,8 @@ def _executable(tier: str, build: events.Build) -> ExecutableReport:
         temporary_bytes=build.executable.temporary_bytes(),
         stablehlo=plain_text(build.program.stablehlo),
         optimized=build.executable.optimized_text(),
+        kernels=dict(collections.Counter(build.program.kernel_ops).most_common()),
+        parts=parts.get(build, ()),
     )
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from torch_disc.debugging import text
-from torch_disc.debugging.report import GraphReport, OpReport, RegionReport, Report
+from torch_disc.debugging.findings import Findings, GraphReport, OpReport, RegionReport
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -50,7 +50,7 @@ def _tag(name: str, *children: str, **attributes: str) -> _Markup:
     return _Markup(f"<{name}{opening}>{content}</{name}>")
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     body = [_tag("h1", report.name), _tag("p", text.counts(report)), _tag("p", text.totals(report))]
     if report.graph_breaks:
         rows = [(entry.where, entry.reason) for entry in report.graph_breaks]

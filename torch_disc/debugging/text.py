@@ -5,16 +5,16 @@ from __future__ import annotations
 import collections
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from torch_disc.debugging.report import ExecutableReport, GraphReport, OpReport, RegionReport, Report
+from torch_disc.debugging.findings import ExecutableReport, Findings, GraphReport, OpReport, RegionReport
 
 WIDTH = 100
-LISTED_OPS = 6
+LISTED_OPS, LISTED_PARTS = 6, 8
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     lines = [f"{report.name}: {counts(report)}", totals(report)]
     for graph in report.graphs:
         lines += ["", f"{graph.name}:", *_steps(graph)]
@@ -26,7 +26,7 @@ def render(report: Report) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], "\n".join(lines))
 
 
-def counts(report: Report) -> str:
+def counts(report: Findings) -> str:
     found = {
         "graph": report.graphs,
         "region": report.regions,
@@ -37,7 +37,7 @@ def counts(report: Report) -> str:
     return ", ".join(plural(len(items), noun) for noun, items in found.items())
 
 
-def totals(report: Report) -> str:
+def totals(report: Findings) -> str:
     if not report.graphs:
         return "Dynamo captured no tensor operations, so everything ran in PyTorch."
     built = [executable for region in report.regions for executable in region.executables]
@@ -51,17 +51,43 @@ def heading(region: RegionReport) -> str:
 
 
 def facts(region: RegionReport) -> Iterator[tuple[str, str]]:
-    listed = [f"{name} x{n}" if n > 1 else name for name, n in list(region.ops.items())[:LISTED_OPS]]
-    others = len(region.ops) - len(listed)
-    yield "ops", ", ".join(listed) + (f" and {plural(others, 'other kind')}" if others else "")
+    yield "ops", _listed(region.ops)
+    yield from (("kernels", _listed(e.kernels)) for e in region.executables if e.kernels)
     temporaries = [e.temporary_bytes for e in region.executables if e.temporary_bytes is not None]
     memory = f"inputs {_size(region.input_bytes)}, outputs {_size(region.output_bytes)}"
     yield "memory", memory + (f", temporaries {_size(max(temporaries))}" if temporaries else "")
     yield from (("code", _origin(executable)) for executable in region.executables)
+    yield from (("time", line) for executable in region.executables for line in _times(executable))
     if region.problem:
         yield "problem", f"runs in PyTorch. {region.problem}"
     elif not region.executables:
         yield "code", "not compiled until its sizes are known"
+
+
+def _listed(ops: Mapping[str, int]) -> str:
+    listed = [f"{name} x{n}" if n > 1 else name for name, n in list(ops.items())[:LISTED_OPS]]
+    others = len(ops) - len(listed)
+    return ", ".join(listed) + (f" and {plural(others, 'other kind')}" if others else "")
+
+
+def _times(executable: ExecutableReport) -> Iterator[str]:
+    """Parts that do the same, as in every layer of a model, share a line."""
+    groups = collections.defaultdict(list)
+    for part in executable.parts:
+        groups[part.kind, part.ops].append(part.seconds)
+    ranked = sorted(groups.items(), key=lambda group: -sum(group[1]))
+    total = sum(part.seconds for part in executable.parts)
+
+    def time(seconds: Sequence[float]) -> str:
+        return f"{sum(seconds) * 1e3:.3f} ms, {sum(seconds) / (total or 1):.0%}"
+
+    for (kind, ops), seconds in ranked[:LISTED_PARTS]:
+        names = _listed(dict.fromkeys((op.op for op in ops), 1)) or "the compiler's own ops"
+        places = list(dict.fromkeys(f"{op.file}:{op.line}" for op in ops))
+        where = f", at {' to '.join(dict.fromkeys([places[0], places[-1]]))}" if places else ""
+        yield f"{time(seconds)}: {plural(len(seconds), kind)} of {names}{where}"
+    if rest := [each for _, seconds in ranked[LISTED_PARTS:] for each in seconds]:
+        yield f"{time(rest)}: {plural(len(rest), 'other part')}"
 
 
 def plural(number: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""What the pipeline tells `explain`, the dumps, the log and the terminal. Compiled calls never come here."""
+"""What the pipeline tells `explain`, the dumps, the log and the terminal."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextvars
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch_disc.events.dumps import dump
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _traces = itertools.count()
 _collected: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("collected")
+_on_call: contextvars.ContextVar[Callable[..., None]] = contextvars.ContextVar("on_call")
 
 
 class Captured(Protocol):
@@ -32,14 +33,15 @@ class Captured(Protocol):
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[Any]]:
-    """The compiled graphs that this thread captures meanwhile."""
+def collecting(on_call: Callable[..., None] = lambda *_: None) -> Iterator[list[Any]]:
+    """The compiled graphs that this thread captures meanwhile. `on_call` hears of `calling`."""
     graphs: list[Any] = []
-    token = _collected.set(graphs)
+    tokens = _collected.set(graphs), _on_call.set(on_call)
     try:
         yield graphs
     finally:
-        _collected.reset(token)
+        _collected.reset(tokens[0])
+        _on_call.reset(tokens[1])
 
 
 def tracing(module: GraphModule) -> contextlib.AbstractContextManager[None]:
@@ -62,6 +64,12 @@ def planned(name: str, steps: Graph) -> None:
         return "\n\n".join([str(steps), *regions])
 
     dump(f"{name}.plan.txt", text)
+
+
+def calling(*call: Any) -> None:
+    """A region, its executable and its inputs, before each call under `explain`. No other call comes here."""
+    if on_call := _on_call.get(None):
+        on_call(*call)
 
 
 class Build:

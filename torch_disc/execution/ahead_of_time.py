@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from torch_disc.counters import stats
 from torch_disc.errors import ConfigurationError, DiscWarning
+from torch_disc.execution import tiers
 from torch_disc.execution.buckets import buckets_between
 from torch_disc.runtime.background import wait_for_compiles
 
@@ -35,7 +36,8 @@ def precompile(
             grid, desc="Checking" if number else "Compiling", unit="shape", disable=not progress
         ):
             before = stats()
-            call(**point)
+            with tiers.exhaustive():
+                call(**point)
             wait_for_compiles()
             after = stats()
             uncovered |= after.tiers["aten"] > before.tiers["aten"] or after.lowerings > before.lowerings

@@ -6,6 +6,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import profiler
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def alike(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -23,7 +23,7 @@ FIRST_LINE = function.__code__.co_firstlineno
 
 def stable(report):
     """Without what a warm cache changes."""
-    volatile = ("source", "lower_seconds", "compile_seconds")
+    volatile = ("source", "lower_seconds", "compile_seconds", "parts")
     return json.loads(report.to_json(), object_hook=lambda d: {k: d[k] for k in d if k not in volatile})
 
 
@@ -129,6 +129,22 @@ def test_a_library_call_is_told_from_a_fallback():
     (call,) = report.library_calls
     assert (call.op, call.file, report.fallbacks) == ("aten.sort", __file__, [])
     assert "library    aten.sort is faster in ATen" in str(report)
+
+
+def test_each_fusion_is_timed_and_traced_to_the_lines_of_today():
+    source = "def f(x, total):\n    y = (x + 1).sin()\n    total.add_(1)\n    return y.sort().values"
+    total = torch.zeros(2**19)
+    for file, skipped in (("first.py", 0), ("moved.py", 10)):  # the second comes from the cache
+        exec(compile("\n" * skipped + source, file, "exec"), namespace := {})
+        report = torch_disc.explain(namespace["f"], torch.randn(64, 64), total)
+        (executable,) = report.regions[0].executables
+        found = {(op.op, op.file, op.line - skipped) for part in executable.parts for op in part.ops}
+        assert {("aten.sin", file, 2), ("aten.sort", file, 4)} <= found
+        assert all(part.seconds > 0 for part in executable.parts)
+        assert re.search(
+            rf"time +[\d.]+ ms, \d+%: 1 fusion of aten.sort, at {file}:{skipped + 4}", str(report)
+        )
+    assert executable.source == "memory" and total.eq(2).all()
 
 
 def test_errors_reach_the_caller():

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import torch_disc
 from support import assert_same, compile_whole, counting, with_gradients
-from torch_disc.execution import region
+from torch_disc.execution import building, executables, tiers
 from torch_disc.execution.buckets import bucket, buckets_between
 from torch_disc.runtime import background
 from torch_disc.runtime.xla.host_link import HostLink
@@ -186,7 +186,7 @@ def test_new_shape_runs_in_aten_until_it_is_compiled(held_compiler):
     held_compiler()
     assert tier_of(102) == "bucket"
 
-    assert {tier_of(12) for _ in range(region.HOT_CALLS - 1)} == {"bucket"}
+    assert {tier_of(12) for _ in range(tiers.HOT_CALLS)} == {"bucket"}
     torch_disc.wait_for_compiles()
     assert [tier_of(12), tier_of(13)] == ["exact", "bucket"]
 
@@ -194,7 +194,7 @@ def test_new_shape_runs_in_aten_until_it_is_compiled(held_compiler):
 def test_a_rehearsal_touches_no_tensor_and_raises_no_check(monkeypatch):
     rehearsed, rehearse = [], HostLink.rehearse
     monkeypatch.setattr(HostLink, "rehearse", lambda *a: rehearsed.append(rehearse(*a)))
-    monkeypatch.setattr(region, "REHEARSED_SECONDS", math.inf)
+    monkeypatch.setattr(executables, "REHEARSED_SECONDS", math.inf)
     compiled = torch.compile(lambda x, total: total.add_((7 // x).sum()), backend="disc", dynamic=True)
     total = torch.zeros((), dtype=torch.int64)
     with counting() as change:
@@ -210,7 +210,7 @@ def out_of_memory(*arguments):
 
 def test_a_failed_rehearsal_keeps_the_executable(monkeypatch, caplog):
     monkeypatch.setattr(HostLink, "rehearse", out_of_memory)
-    monkeypatch.setattr(region, "REHEARSED_SECONDS", math.inf)
+    monkeypatch.setattr(executables, "REHEARSED_SECONDS", math.inf)
     compiled = torch.compile(lambda x: x.sin() + 3, backend="disc", dynamic=True)
     with counting() as change:
         for length in (10, 100, 101):
@@ -222,7 +222,7 @@ def test_a_failed_rehearsal_keeps_the_executable(monkeypatch, caplog):
 def test_any_failure_in_the_background_is_reported_once(monkeypatch):
     compiled = torch.compile(lambda x: x.cos() + 3, backend="disc", dynamic=True)
     compiled(torch.ones(10))
-    monkeypatch.setattr(region, "fetch", out_of_memory)
+    monkeypatch.setattr(building, "fetch", out_of_memory)
     with counting() as change, pytest.warns(torch_disc.DiscWarning, match="Cannot allocate") as warned:
         for length in (100, 101, 11):
             assert_same(compiled(torch.zeros(length)), torch.full((length,), 4.0))
@@ -236,17 +236,19 @@ def test_graph_that_cannot_be_padded_compiles_hot_shapes_only():
 
     compiled = torch.compile(f, backend="disc", dynamic=True)
     with counting() as change:
-        for n in (10, 11, 12, *[13] * region.HOT_CALLS_IN_ATEN):
+        for n in (10, 11, 12, *[13] * tiers.HOT_CALLS_IN_ATEN):
             x = torch.randn(n)
             assert_same(compiled(x), f(x), **LOOSE)
         torch_disc.wait_for_compiles()
         assert_same(compiled(x), f(x), **LOOSE)
     assert built(change) == 2
-    assert change.tiers == {"exact": 2, "aten": 2 + region.HOT_CALLS_IN_ATEN}
+    assert change.tiers == {"exact": 2, "aten": 2 + tiers.HOT_CALLS_IN_ATEN}
 
 
 def test_loaded_executables_are_bounded(monkeypatch):
-    monkeypatch.setitem(region.MAX_LOADED, "bucket", 2)
+    monkeypatch.setitem(executables.MAX_LOADED, "bucket", 2)
+    monkeypatch.setattr(tiers, "NEGLIGIBLE", 1)
+    monkeypatch.setattr(tiers, "TOLERATED", 0)
     compiled = compile_whole(lambda x: x.sum() * 7, dynamic=True)
     with counting() as change:
         for n in (8, 16, 8, 24, 8, 16):

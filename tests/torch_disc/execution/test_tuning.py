@@ -23,7 +23,8 @@ def test_the_faster_form_is_chosen_once(times, monkeypatch, tmp_path):
     race, choose = tuning.race, tuning.fastest_program
     monkeypatch.setattr(tuning, "race", lambda *arguments: races.append(race(*arguments)) or times)
     monkeypatch.setattr(
-        "torch_disc.execution.region.fastest_program", lambda *a: programs.append(choose(*a)) or programs[-1]
+        "torch_disc.execution.building.fastest_program",
+        lambda *a: programs.append(choose(*a)) or programs[-1],
     )
     layer, x = torch.nn.Linear(256, 256), torch.randn(8, 256)
 

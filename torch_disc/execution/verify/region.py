@@ -43,6 +43,10 @@ class VerifiedRegion(Region):
         # Finding the op that is to blame needs the inputs as they were.
         super().__init__(name, dataclasses.replace(body, overwrites=()), *arguments)
 
+    @property
+    def problem(self) -> str | None:
+        return super().problem or self.mismatch
+
     def run(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self.mismatch:
             return self.run_in_aten(inputs)
@@ -157,7 +161,7 @@ def _node_difference(
 
 def _save(found: _Mismatch) -> str:
     region, count = found.region, len(list(leaves(found.region.body.inputs, Var)))
-    loaded = region._choose(found.inputs[count:])
+    loaded = region.executables.serving(found.inputs[count:])
     if loaded is None:
         raise DiscError("the region no longer compiles")
     scalars = [found.inputs[count + i] for i in loaded.scalars]

@@ -20,45 +20,45 @@ import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import convert_frame, pgo, symbolic_convert
 
-from torch_disc.backend import disc
+from torch_disc.torch_private.modules import uncompiled
 
 _BREAK = re.compile(r"in user code at (?P<where>.*:\d+)\nGraph Break Reason: (?P<reason>.*)", re.DOTALL)
 _EXPLAINED = re.compile(r"(?P<title>.*)\n  Explanation: (?P<detail>.*)")
 
 
 def run_afresh(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    model: Callable[..., Any],
+    backend: Callable[..., Any],
+    dynamic: bool | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> list[tuple[str, str]]:
-    """Call `model` once, waiting for every compile. Returns the place and reason of each graph break."""
-    model, settings = _original(model)
-    options = {**settings.get("options", {}), "blocking": True, "fallback": True}
-
-    def backend(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        # Being a new object, it matches nothing that Dynamo has compiled before.
-        return disc(module, inputs, mode=settings.get("mode"), options=options)
-
+    """Call `model` once, with a backend that is new to Dynamo. Returns where and why graphs broke."""
     extras: dict[str, Any] = {}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:  # from torch 2.13
         extras["isolate_recompiles"] = True
     eager_backward = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
     with _forgetting(), _recording_breaks() as breaks, eager_backward:
-        torch.compile(model, backend=backend, dynamic=settings.get("dynamic"), **extras)(*args, **kwargs)
+        torch.compile(model, backend=backend, dynamic=dynamic, **extras)(*args, **kwargs)
     return list(dict.fromkeys(breaks))
 
 
-def _original(model: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """What was given to torch.compile, if `model` came from there, and with which arguments."""
+def original(model: Any, backend: object) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """What was given to torch.compile, if `model` came from there, and with which arguments.
+
+    `mode` and `options` are given only if they were meant for `backend`.
+    """
     if isinstance(model, torch.nn.Module) and (in_place := vars(model).get("_compiled_call_impl")):
-        return model._call_impl, _original(in_place)[1]
+        return model._call_impl, original(in_place, backend)[1]
     accessor = getattr(model, "get_compiler_config", None)
     if not isinstance(accessor, types.FunctionType):
         return model, {}
     wrapper: Any = getattr(inspect.getclosurevars(accessor).nonlocals.get("self"), "callback", None)
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
-    ours = getattr(wrapper, "compiler_fn", None) is disc
+    ours = getattr(wrapper, "compiler_fn", None) is backend
     settings = {**(wrapper.kwargs if ours else {}), "dynamic": getattr(wrapper, "dynamic", None)}
-    return getattr(model, "_orig_mod", model), settings
+    return uncompiled(model), settings
 
 
 @contextlib.contextmanager

@@ -1,0 +1,102 @@
+"""What `explain` finds, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SourceOp:
+    op: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class PartReport:
+    """One step of an executable."""
+
+    name: str  # the instruction in the optimized HLO
+    kind: str  # kernel, if it is a generated one, or fusion
+    seconds: float  # in one call
+    ops: tuple[SourceOp, ...]  # none for a copy that the compiler added
+
+
+@dataclass(frozen=True)
+class ExecutableReport:
+    tier: str  # exact, bucket or unbounded
+    source: str  # compiler, disk or memory
+    key: str  # as `torch-disc cache show` takes it
+    lower_seconds: float
+    compile_seconds: float  # or to load it from the cache
+    temporary_bytes: int | None
+    stablehlo: str
+    optimized: str | None
+    kernels: Mapping[str, int]  # by op, the calls of generated kernels
+    parts: tuple[PartReport, ...]  # the slowest first; none if it has not run, or not in XLA on the CPU
+
+
+@dataclass(frozen=True)
+class RegionReport:
+    kind: str
+    name: str
+    compiler: str
+    device: str
+    ops: Mapping[str, int]
+    problem: str | None  # why it runs in PyTorch after all
+    input_bytes: int | None
+    output_bytes: int | None
+    executables: tuple[ExecutableReport, ...]
+    fx: str
+
+
+@dataclass(frozen=True)
+class OpReport:
+    """An op that PyTorch runs."""
+
+    kind: str  # fallback, library, pinned or host
+    op: str
+    reason: str
+    file: str | None
+    line: int | None
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "no source line"
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    name: str
+    role: str  # inference, forward or backward
+    steps: tuple[RegionReport | OpReport, ...]  # in the order in which they run
+    fx: str
+
+
+@dataclass(frozen=True)
+class Break:
+    where: str
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Findings:
+    name: str
+    graphs: tuple[GraphReport, ...]
+    graph_breaks: tuple[Break, ...]
+
+    @property
+    def regions(self) -> list[RegionReport]:
+        return [step for graph in self.graphs for step in graph.steps if isinstance(step, RegionReport)]
+
+    @property
+    def fallbacks(self) -> list[OpReport]:
+        return self._ops("fallback")
+
+    @property
+    def library_calls(self) -> list[OpReport]:
+        return self._ops("library")
+
+    def _ops(self, kind: str) -> list[OpReport]:
+        return [s for graph in self.graphs for s in graph.steps if isinstance(s, OpReport) and s.kind == kind]

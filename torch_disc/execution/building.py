@@ -1,0 +1,121 @@
+"""Makes one executable of a region: lowers it, has it compiled or found, and readies it for calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torch_disc import events
+from torch_disc.errors import DiscWarning, KernelError
+from torch_disc.execution.tiers import Variant
+from torch_disc.execution.tuning import fastest_program
+from torch_disc.lowering.hlo.builder import Sizes
+from torch_disc.lowering.ir.graph import Graph, Var, leaves
+from torch_disc.lowering.ir.shapes import Size, symbols_of
+from torch_disc.options import Options
+from torch_disc.planning.placement import Site
+from torch_disc.planning.transfers import memory_kinds
+from torch_disc.runtime import background
+from torch_disc.runtime.cache import fetch
+from torch_disc.runtime.compilers import Compiler
+from torch_disc.runtime.dispatch import Launcher
+from torch_disc.specs import Program
+from torch_disc.traits import Trait
+from torch_disc.warm_start.programs import load_or_lower
+
+log = logging.getLogger("torch_disc.region")
+
+_kernel_warning = threading.Lock()  # taken for good by the one who gives it
+
+
+@dataclass(frozen=True)
+class Loaded:
+    variant: Variant
+    launcher: Launcher
+    scalars: Sequence[int]  # which of the region's symbols the program takes
+    build: events.Build
+
+
+class Factory:
+    """One region's. It raises NeedsStaticSizes or CompileError for what it cannot make."""
+
+    def __init__(
+        self, name: str, body: Graph, site: Site, options: Options, guarded: Collection[Var]
+    ) -> None:
+        self._name, self._body, self._site, self._options = name, body, site, options
+        self._capabilities = site.capabilities
+        self._symbols = [size.expr for size in leaves(body.inputs, Size)]
+        tensors = enumerate(leaves(body.inputs, Var))
+        self._guarded = {i for i, var in tensors if var in guarded and _is_ready(var, site.device)}
+        self.memory = memory_kinds(body)
+
+    def make(
+        self, variant: Variant, compiler: Compiler, revise: Callable[[Variant, Program], Variant]
+    ) -> Loaded:
+        """`revise` sees the lowered program, and may name another variant to make instead."""
+        traits = self._capabilities.traits
+        try:
+            with events.building(self._name) as build:
+                program = self._lower(variant, compiler)
+                while (revised := revise(variant, program)) != variant:
+                    variant, program = revised, self._lower(revised, compiler)
+                build.lowered(program)
+                executable = build.fetched(fetch(program, compiler, self._options.cache_dir))
+        except KernelError as error:
+            if Trait.GENERATED_KERNELS not in traits:
+                raise
+            self._give_up_kernels(error)
+            return self.make(variant, compiler, revise)
+        defers_checks = Trait.DEVICE_ASSERTS in traits and not self._options.verify
+        launcher = Launcher(program, executable, self._guarded, defers_checks)
+        names = [symbol.name for symbol in self._symbols]
+        return Loaded(variant, launcher, [names.index(name) for name in program.scalars], build)
+
+    def _give_up_kernels(self, error: KernelError) -> None:
+        traits = self._capabilities.traits - {Trait.GENERATED_KERNELS}
+        self._capabilities = dataclasses.replace(self._capabilities, traits=traits)
+        log.info("%s goes without generated kernels: %s", self._name, error)
+        if _kernel_warning.acquire(blocking=False):
+            message = (
+                f"A generated kernel is not available, so XLA compiles its region's ops instead. {error}"
+            )
+            advice = 'options={"kernels": False} does not try them.'
+            warnings.warn(f"{message}\n{advice}", DiscWarning, stacklevel=1)
+
+    def _lower(self, variant: Variant, compiler: Compiler) -> Program:
+        cache_dir = self._options.cache_dir
+        lower = functools.partial(
+            load_or_lower,
+            self._body,
+            self._sizes(variant),
+            device=self._site.device,
+            memory=self.memory,
+            pause=background.pause,
+            cache_dir=cache_dir,
+        )
+        # Tuning runs on made-up inputs, on which the user's loops might never end.
+        can_tune = variant.tier == "exact" and not any(node.subgraphs for node in self._body.nodes)
+        if can_tune and self._options.mode.startswith("max-autotune"):
+            return fastest_program(lower, self._capabilities, compiler, cache_dir)
+        return lower(self._capabilities)
+
+    def _sizes(self, variant: Variant) -> Sizes:
+        limits = list(zip(self._symbols, variant.limits, strict=True))
+        return Sizes(
+            exact={symbol: limit for symbol, limit in limits if isinstance(limit, int | float)},
+            buckets={symbol: limit for symbol, limit in limits if isinstance(limit, tuple)},
+            unbounded=variant.tier == "unbounded",
+        )
+
+
+def _is_ready(var: Var, device: torch.device) -> bool:
+    """Whether any tensor of this type can be handed over as it is."""
+    t = var.tensor
+    return t.device == device and not t.lazy and t.dense_order is not None and not symbols_of(t.shape)

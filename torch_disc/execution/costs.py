@@ -1,0 +1,150 @@
+"""Estimates what a region's call costs at any sizes, so that buckets are chosen before anything is built.
+
+The unit is the time that it takes to move one byte. The figures are rough: they only have to tell padding
+that is cheap from padding that is not.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from torch_disc.execution.codegen import size_function
+from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
+from torch_disc.lowering.ir.shapes import Dim, Shape, Size, is_static, numel, symbols_of
+from torch_disc.torch_private.symbolic import ValueRanges, bound_sympy
+
+MULTIPLY_ADDS_PER_BYTE = 8
+CALL_BYTES, PADDED_TENSOR_BYTES = 150_000, 50_000  # Python's work for a call, and for each tensor in a bucket
+
+_PRODUCTS = frozenset({"aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"})
+_ATTENTION = "aten._scaled_dot_product_"
+_NORMS = frozenset({"aten.native_layer_norm", "aten._fused_rms_norm", "aten._softmax"})
+
+
+class Estimate(NamedTuple):
+    skipping: float  # the work of generated kernels, which stop at the true sizes
+    padded: float  # the work that runs over padding too
+    inputs: float  # the bytes of the inputs whose sizes change
+    outputs: float
+    largest: float  # the bytes of the largest such tensor, intermediates included
+
+
+class Costs:
+    def __init__(self, body: Graph, has_kernels: bool) -> None:
+        self._body = body
+        self._symbols = list(leaves(body.inputs, Size))
+        self._known = symbols_of(self._symbols)
+        self._kernel_ops = {node.name for node in body.nodes if has_kernels and _may_get_kernel(node)}
+        self._changing = [_changing(leaves(side, Var)) for side in (body.inputs, body.outputs)]
+        self._overhead = PADDED_TENSOR_BYTES * (sum(map(len, self._changing)) + len(self._symbols))
+
+    def keep_kernels(self, ops: Collection[str]) -> bool:
+        """Learn which ops really got a kernel. Returns whether that changes the estimates."""
+        if self._kernel_ops.issubset(ops):
+            return False
+        self._kernel_ops.intersection_update(ops)
+        vars(self).pop("_evaluate", None)
+        return True
+
+    def at(self, values: Sequence[Any]) -> Estimate:
+        *sums, sizes = self._evaluate(*values)
+        return Estimate._make([*sums, max(sizes, default=0)])
+
+    def exact(self, true: Estimate) -> float:
+        return CALL_BYTES + true.skipping + true.padded + true.inputs
+
+    def bucket(self, true: Estimate, bounds: Estimate) -> float:
+        """A call with the `true` sizes, in an executable that is built for `bounds`."""
+        copies = 2 * (true.inputs + true.outputs)
+        return CALL_BYTES + self._overhead + copies + true.skipping + bounds.padded + bounds.inputs
+
+    @functools.cached_property
+    def grows_with_sizes(self) -> bool:
+        """Whether smaller sizes fit where larger ones do. `n - m` and `1000 // n` are reasons why not."""
+
+        def bound(size: Size, low: int) -> Any:
+            return bound_sympy(size.expr, dict.fromkeys(size.expr.free_symbols, ValueRanges(low, 256))).upper
+
+        sizes = {size for var in self._tensors for size in var.tensor.shape if isinstance(size, Size)}
+        return all(size.expr.is_Symbol or bound(size, 2) <= 2 * bound(size, 193) for size in sizes)
+
+    @functools.cached_property
+    def _tensors(self) -> list[Var]:
+        used = dict.fromkeys(var for node in self._body.nodes for var in node.inputs + node.outputs)
+        return [var for var in used if var.type and symbols_of(var.type.shape) <= self._known]
+
+    @functools.cached_property
+    def _evaluate(self) -> Any:
+        known = set(self._tensors)
+        stored = set(self._body.outputs).union(*(n.inputs for n in self._body.nodes if not _is_pointwise(n)))
+        skipping, padded = _Sum(), _Sum()
+        from_products: set[Var] = set()
+        for node in self._body.nodes:
+            if not known.issuperset(node.inputs + node.outputs):
+                continue
+            has_kernel = node.name in self._kernel_ops and _may_get_kernel(node)
+            is_free = node.is_view or node.name == "aten.clone"
+            is_epilogue = (is_free or _is_pointwise(node)) and not from_products.isdisjoint(node.inputs)
+            if is_epilogue or (has_kernel and node.name in _PRODUCTS):
+                from_products.update(node.outputs)
+            work = skipping if has_kernel or is_epilogue else padded
+            if not is_free:
+                work.add_tensors(var for var in node.outputs if var in stored or not _is_pointwise(node))
+                work.add_products(node)
+        sides = [_Sum().add_tensors(side).in_bytes() for side in self._changing]
+        shapes = {(var.tensor.dtype.itemsize, *var.tensor.shape) for var in _changing(self._tensors)}
+        return size_function(
+            self._symbols, (skipping.in_bytes(), padded.in_bytes(), *sides, [*map(numel, shapes)])
+        )
+
+
+class _Sum(collections.Counter[Shape]):
+    """Multiply-adds, as factors by shape: sympy is too slow to add them up node by node."""
+
+    def add_tensors(self, tensors: Iterable[Var]) -> _Sum:
+        for var in tensors:
+            self[var.tensor.shape] += var.tensor.dtype.itemsize * MULTIPLY_ADDS_PER_BYTE
+        return self
+
+    def add_products(self, node: Node) -> None:
+        operands = list(leaves(node.args, Var))
+        if node.name in _PRODUCTS:
+            self[(*node.outputs[0].tensor.shape, operands[-2].tensor.shape[-1])] += 1
+            self.add_tensors(operands[-1:])
+        elif node.name.startswith(_ATTENTION) and {"query", "key"} <= node.arguments.keys():
+            self[(*node.arguments["query"].tensor.shape, node.arguments["key"].tensor.shape[-2])] += 2
+        elif node.name in ("aten.convolution", "aten.convolution_backward"):
+            result = node.arguments.get("grad_output", node.outputs[0])
+            self[(*result.tensor.shape, *node.arguments["weight"].tensor.shape[1:])] += 1
+
+    def in_bytes(self) -> Dim:
+        return sum(factor * numel(shape) for shape, factor in self.items()) // MULTIPLY_ADDS_PER_BYTE
+
+
+def batch_symbols(graph: Graph) -> set[sympy.Symbol]:
+    """The symbols in the first axis of an input whose other axes change too."""
+    shapes = [var.tensor.shape for var in leaves(graph.inputs, Var) if var.type]
+    firsts = [(symbols_of(shape[:1]), symbols_of(shape[1:])) for shape in shapes]
+    return set().union(*(first for first, rest in firsts if rest)).difference(*(rest for _, rest in firsts))
+
+
+def _changing(tensors: Iterable[Var]) -> list[Var]:
+    return [var for var in tensors if not is_static(*var.tensor.shape)]
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.op, "tags", ())
+
+
+def _may_get_kernel(node: Node) -> bool:
+    """A kernel takes its count of rows at run time, and is built for their width."""
+    if node.name in _PRODUCTS:
+        return is_static(*list(leaves(node.args, Var))[-1].tensor.shape[-2:])
+    is_known = node.name in _NORMS or node.name.startswith(_ATTENTION)
+    return is_known and is_static(*node.inputs[0].tensor.shape[-1:])

@@ -1,0 +1,263 @@
+"""Decides which executable serves a region's call, and which one is worth building next."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch_disc.execution import buckets
+from torch_disc.execution.buckets import SMALLEST_PADDED, SMALLEST_SHARED, Limit
+from torch_disc.execution.costs import Costs, Estimate, batch_symbols
+from torch_disc.lowering.ir.graph import Graph, leaves
+from torch_disc.lowering.ir.shapes import Size
+from torch_disc.specs import Capabilities, Program
+from torch_disc.traits import Trait
+
+# A closer fit is built once, within RECENT_CALLS, it would have served HOT_CALLS and saved this share.
+RECENT_CALLS, HOT_CALLS, WORTHWHILE_SHARE = 256, 16, 0.05
+HOT_CALLS_IN_ATEN = 3  # for a shape that no bucket can serve
+# A larger executable serves a call that it slows by at most the first. Without kernels, its own bucket is
+# built meanwhile, unless that would gain less than the second.
+TOLERATED, NEGLIGIBLE = 2.0, 1.25
+ROOMY_BYTES = 256 << 20  # a tensor may be padded to this, or to four times its size
+# Padding copies the inputs. That is refused above the first if it is much of the work, and above the second.
+LARGE_COPY_BYTES, HUGE_COPY_BYTES = 128 << 20, 1 << 30
+
+_exhaustive_scopes: list[None] = []
+
+
+class Reach(enum.IntEnum):
+    """How much one executable covers. A region steps down when its rules need more to be known."""
+
+    UNBOUNDED = 3
+    BUCKET = 2
+    SHAPE = 1  # one shape, and any value of the other numbers
+    VALUES = 0
+
+
+class Variant(NamedTuple):
+    """One executable of a region."""
+
+    tier: str  # exact, bucket or unbounded
+    limits: tuple[Limit, ...]  # for each symbol
+
+
+class Choice(NamedTuple):
+    serving: Variant | None  # None: ATen
+    wanted: Variant | None
+
+
+class _Fit(NamedTuple):
+    """How the loaded executables suit one shape."""
+
+    serving: Variant | None
+    missing: Variant | None  # what to build, if `serving` will not do for good
+    cost: float = 0.0
+    savings: Sequence[tuple[Variant, float]] = ()  # of the closer fits
+    true: Estimate | None = None
+
+
+@contextlib.contextmanager
+def exhaustive() -> Iterator[None]:
+    """Meanwhile every call wants the executable that it would build as a process's first."""
+    _exhaustive_scopes.append(None)
+    try:
+        yield
+    finally:
+        _exhaustive_scopes.pop()
+
+
+class Policy:
+    """One region's. It builds nothing and takes no lock."""
+
+    def __init__(self, body: Graph, capabilities: Capabilities) -> None:
+        symbols = [size.expr for size in leaves(body.inputs, Size)]
+        self._is_size = [symbol in body.shape_symbols for symbol in symbols]
+        general = Reach.UNBOUNDED if capabilities.unbounded_shapes else Reach.BUCKET
+        self.reach = general if any(self._is_size) else Reach.SHAPE
+        if self.reach is not Reach.SHAPE:
+            batches = batch_symbols(body)
+            self._is_batch = [symbol in batches for symbol in symbols]
+            self._costs = Costs(body, Trait.GENERATED_KERNELS in capabilities.traits)
+        self._pads_small_batches = True
+        self._fits: dict[Variant, _Fit] = {}
+        self._loaded: Collection[Variant] = ()
+        self._bounds: dict[Variant, Estimate] = {}
+        self._start_window()
+
+    def exact(self, values: Sequence[Any]) -> Variant:
+        if self.reach is Reach.VALUES:
+            return Variant("exact", tuple(values))
+        return Variant(
+            "exact", tuple(v if size else None for v, size in zip(values, self._is_size, strict=True))
+        )
+
+    def choose(self, values: Sequence[Any], queued: Collection[Variant], can_wait: bool) -> Choice:
+        """For a call that has no exact executable."""
+        exact = self.exact(values)
+        if _exhaustive_scopes and (own := self.own(values)) not in self._loaded:
+            return Choice(self._fit(values).serving, own)
+        if (fit := self._fits.get(exact)) is None:
+            fit = self._fits[exact] = self._fit(values)
+        if self._window_calls == RECENT_CALLS:
+            self._start_window()
+        self._window_calls += 1
+        if fit.missing is None:
+            return Choice(fit.serving, None if queued or not fit.savings else self._vote(values, fit))
+        if fit.missing == exact and not can_wait and not self._is_small(values):
+            self._votes[exact] += 1
+            return Choice(fit.serving, exact if self._votes[exact] >= HOT_CALLS_IN_ATEN else None)
+        is_coming = not can_wait and queued and self._fit(values, queued).missing is None
+        return Choice(fit.serving, None if is_coming else fit.missing)
+
+    def own(self, values: Sequence[Any], others: Iterable[Variant] = ()) -> Variant:
+        """The widest executable that suits this call. If it can, it also covers what `others` cover."""
+        if self.reach is Reach.UNBOUNDED:
+            return Variant("unbounded", (None,) * len(values))
+        if self.reach is not Reach.BUCKET or _is_too_large(true := self._costs.at(values)):
+            return self.exact(values)
+        if self._is_wide(true):
+            wide = self._wide(values)
+            halved = _each_range(wide, values, lambda value: max(buckets.power_of_two(value), 8))
+            for variant in (_joined(wide, others), wide, halved):
+                if variant.tier == "bucket" and self._is_tolerable(variant, values, true):
+                    return variant
+        return self._narrow(values)
+
+    def note_loaded(self, variants: Collection[Variant]) -> None:
+        self._loaded = variants
+        self._bounds.clear()
+        self._start_window()
+
+    def revised(self, variant: Variant, values: Sequence[Any], program: Program) -> Variant:
+        """What to build instead, if the lowered program has fewer kernels than its buckets counted on."""
+        if variant.tier != "bucket" or not self._costs.keep_kernels(program.kernel_ops):
+            return variant
+        self.note_loaded(self._loaded)
+        return self.own(values)
+
+    def step_down(self, variant: Variant, values: Sequence[Any]) -> bool:
+        """A rule needed more than `variant` tells. Returns False if nothing more can be known."""
+        if variant.tier == "exact" and None not in variant.limits:
+            return False
+        pairs = zip(variant.limits, values, strict=True)
+        if self._pads_small_batches and any(isinstance(r, tuple) and n < SMALLEST_PADDED for r, n in pairs):
+            self._pads_small_batches = False
+        else:
+            lower = {"unbounded": Reach.BUCKET, "bucket": Reach.SHAPE, "exact": Reach.VALUES}[variant.tier]
+            self.reach = min(self.reach, lower)
+        self._start_window()
+        return True
+
+    def _start_window(self) -> None:
+        self._fits.clear()
+        self._window_calls, self._window_cost = 0, 0.0
+        self._votes: collections.Counter[Variant] = collections.Counter()
+        self._savings: dict[Variant, float] = collections.defaultdict(float)
+        self._high_water: dict[Variant, Variant] = {}
+
+    def _fit(self, values: Sequence[Any], among: Collection[Variant] | None = None) -> _Fit:
+        among = self._loaded if among is None else among
+        covering = [v for v in among if v.tier != "exact" and buckets.covers(v.limits, values)]
+        if self.reach is Reach.UNBOUNDED or not (covering or self.reach is Reach.BUCKET):
+            return _Fit(covering[0], None) if covering else _Fit(None, self.own(values))
+        true = self._costs.at(values)
+        if not covering or _is_too_large(true):
+            return _Fit(None, self.own(values, among))
+
+        cost, best = min(((self._cost(v, values, true), v) for v in covering), key=lambda pair: pair[0])
+        narrow = self._narrow(values)
+        narrow_cost = self._cost(narrow, values, true)
+        is_tolerable = self._is_tolerable(best, values, true)
+        is_negligible = cost <= NEGLIGIBLE * max(narrow_cost, self._costs.bucket(true, true))
+        if not is_negligible and not (is_tolerable and self._is_wide(true)):
+            return _Fit(best if is_tolerable else None, self.own(values))
+        savings = {narrow: cost - narrow_cost} if self.reach is Reach.BUCKET else {}
+        savings[self.exact(values)] = cost - self._costs.exact(true)
+        return _Fit(best, None, cost, list(savings.items()), true)
+
+    def _vote(self, values: Sequence[Any], fit: _Fit) -> Variant | None:
+        """Credit this call to each closer fit. One of them just covers what its executable has served."""
+        assert fit.serving and fit.true
+        self._window_cost += fit.cost
+        savings = dict(fit.savings)
+        if self.reach is Reach.BUCKET and self._costs.grows_with_sizes:
+            mark = self._high_water.get(fit.serving)
+            if mark is None or not buckets.covers(mark.limits, values):
+                snug = _each_range(fit.serving, values, lambda value: buckets.bucket(value)[1])
+                mark = self._high_water[fit.serving] = _joined(snug, [mark] if mark else [])
+            savings.setdefault(mark, fit.cost - self._cost(mark, values, fit.true))
+        for variant, saving in savings.items():
+            self._votes[variant] += 1
+            self._savings[variant] += saving
+        hot = [variant for variant in savings if self._votes[variant] >= HOT_CALLS]
+        best = max(hot, key=self._savings.__getitem__, default=None)
+        return best if best and self._savings[best] >= WORTHWHILE_SHARE * self._window_cost else None
+
+    def _narrow(self, values: Sequence[Any]) -> Variant:
+        def limit(size: int) -> Limit:
+            low, high = buckets.bucket(size)
+            return size if low == high else (SMALLEST_SHARED if self._costs.grows_with_sizes else low, high)
+
+        return _variant(limit(v) if size else None for v, size in zip(values, self._is_size, strict=True))
+
+    def _wide(self, values: Sequence[Any]) -> Variant:
+        def limit(size: int, is_batch: bool) -> Limit:
+            smallest = SMALLEST_SHARED if is_batch and self._pads_small_batches else SMALLEST_PADDED
+            return size if size < smallest else buckets.wide_bucket(size, is_batch)
+
+        facts = zip(values, self._is_size, self._is_batch, strict=True)
+        return _variant(limit(value, is_batch) if is_size else None for value, is_size, is_batch in facts)
+
+    def _is_small(self, values: Sequence[Any]) -> bool:
+        """Whether its narrow bucket holds this shape alone."""
+        return self.reach is Reach.BUCKET and self._narrow(values).tier == "exact"
+
+    def _is_wide(self, true: Estimate) -> bool:
+        return true.skipping > true.padded and self._costs.grows_with_sizes
+
+    def _is_tolerable(self, variant: Variant, values: Sequence[Any], true: Estimate) -> bool:
+        bounds = self._at_bounds(variant, values)
+        is_roomy = bounds.largest <= max(ROOMY_BYTES, 4 * true.largest)
+        return is_roomy and self._costs.bucket(true, bounds) <= TOLERATED * self._costs.bucket(true, true)
+
+    def _cost(self, variant: Variant, values: Sequence[Any], true: Estimate) -> float:
+        if variant.tier == "exact":
+            return self._costs.exact(true)
+        return self._costs.bucket(true, self._at_bounds(variant, values))
+
+    def _at_bounds(self, variant: Variant, values: Sequence[Any]) -> Estimate:
+        if not self._costs.grows_with_sizes:
+            return self._costs.at(values)
+        if variant not in self._bounds:
+            pairs = zip(variant.limits, values, strict=True)
+            self._bounds[variant] = self._costs.at([r[1] if isinstance(r, tuple) else v for r, v in pairs])
+        return self._bounds[variant]
+
+
+def _variant(limits: Iterable[Limit]) -> Variant:
+    limits = tuple(limits)
+    return Variant("bucket" if any(isinstance(limit, tuple) for limit in limits) else "exact", limits)
+
+
+def _each_range(variant: Variant, values: Sequence[Any], end: Any) -> Variant:
+    """With each range ending where `end` says for its symbol's value."""
+    pairs = zip(variant.limits, values, strict=True)
+    return _variant((r[0], end(value)) if isinstance(r, tuple) else r for r, value in pairs)
+
+
+def _joined(variant: Variant, others: Iterable[Variant]) -> Variant:
+    """With each range as long as the longest among them."""
+    columns = zip(variant.limits, *(other.limits for other in others), strict=True)
+    return _variant(
+        max(r for r in column if isinstance(r, tuple)) if isinstance(column[0], tuple) else column[0]
+        for column in columns
+    )
+
+
+def _is_too_large(true: Estimate) -> bool:
+    is_much = 8 * true.inputs >= true.skipping + true.padded
+    return true.inputs > (LARGE_COPY_BYTES if is_much else HUGE_COPY_BYTES)
