@@ -40,6 +40,12 @@ class Trait(enum.StrEnum):
     FUSED_ATTENTION_KERNELS = enum.auto()
     # ATen sorts a large tensor faster.
     SLOW_SORT = enum.auto()
+    # It indexes, scans and factorizes one element at a time, so ATen is faster on a large tensor.
+    SCALAR_KERNELS = enum.auto()
+    # It calls the C library for each sine or arctangent, while a polynomial is vectorized.
+    SCALAR_TRIGONOMETRY = enum.auto()
+    # It converts bfloat16 to float32 even to move it.
+    WIDENS_BFLOAT16 = enum.auto()
     # It can write a result over an input.
     OVERWRITES_INPUTS = enum.auto()
     # It cannot, so a large update is cut into pieces that stay in the cache.
