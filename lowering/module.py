@@ -62,7 +62,8 @@ def lower(
             overwrites = [] if memory else _overwrites(graph)
             if b.checks and b.failure is not None:
                 for i, j in overwrites:
-                    results[i] = hlo.where(hlo.eq(b.failure, 0), results[i], stored[j])
+                    if graph.outputs[i] not in graph.undone:
+                        results[i] = hlo.where(hlo.eq(b.failure, 0), results[i], stored[j])
                 outputs.append(TensorType(torch.int32, (), (), device))
                 results.append(b.failure)
                 kinds.append("device")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.sym_node import SymNode
 
 from torch_disc import errors
 from torch_disc.errors import DiscError
+from torch_disc.lowering.frontend.blocks import BlockCall, block_call
 from torch_disc.lowering.frontend.loops import with_tensor_carries
 from torch_disc.lowering.ir.graph import Graph, Node, Source, TensorType, Var, leaves, map_leaves
 from torch_disc.lowering.ir.shapes import from_sympy
@@ -35,57 +38,118 @@ _LIBRARY_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for mod
 
 def import_graph(module: fx.GraphModule, rules: Snapshot | None = None) -> Graph:
     """Tuple indexing and arithmetic on sizes leave no nodes: their users hold the Var or Size."""
-    rules = rules or snapshot()
-    values: dict[fx.Node, Any] = {}
-    inputs: list[Any] = []
-    nodes: list[Node] = []
-    constants: dict[Var, Any] = {}
-    known: set[sympy.Symbol] = set()
-    outputs: Any = ()
-
-    for node in module.graph.nodes:
-        args, kwargs = map_leaves(lambda arg: _argument(arg, values), (node.args, node.kwargs))
-        example = node.meta.get("val", node.meta.get("example_value"))
-        source = source_of(node.meta.get("stack_trace") or "")
-        if node.op == "placeholder":
-            values[node] = (
-                _number(example) if isinstance(example, _NUMBERS) else Var(node.name, _type(example))
-            )
-            inputs.append(values[node])
-            known.update(*(expr.free_symbols for expr, _ in _numbers_in(example)))
-        elif node.op == "get_attr":
-            attribute = operator.attrgetter(node.target)(module)
-            if isinstance(attribute, fx.GraphModule):
-                values[node] = import_graph(attribute, rules)
-            else:
-                values[node] = Var(node.name, _type(attribute))
-                constants[values[node]] = attribute
-        elif node.op == "output":
-            outputs = args[0]
-        elif node.op != "call_function":
-            raise DiscError(f"Expected an ATen graph, but {node.name} is a {node.op} node.")
-        elif node.target is operator.getitem and isinstance(args[0], list | tuple):
-            values[node] = args[0][args[1]]
-        elif node.target in _TRACE_HINTS:
-            values[node] = None
-        elif node.target is _WITH_EFFECTS and args[1] is aten._linalg_check_errors.default:
-            # The token only kept the check from being dropped, and no node is dropped here.
-            nodes.append(Node(args[1], args[2:], kwargs, None, source, rules=rules))
-            values[node] = (args[0], None)
-        else:
-            defines = _definitions(example, known)
-            known.update(defines)
-            values[node] = _result(node.name, example, bool(node.users))
-            if isinstance(example, _NUMBERS) and not defines and _is_size_arithmetic(node):
-                continue
-            if node.target is aten.lift_fresh_copy.default and args[0] in constants:
-                args = (constants[args[0]],)  # a literal: nobody else holds it, so it cannot change
-            annotations = dict(node.meta.get("custom", {}))
-            nodes.append(Node(node.target, args, kwargs, values[node], source, defines, annotations, rules))
-
-    nodes = [part for node in nodes for part in with_tensor_carries(node)]
+    importer, inputs = _Importer(rules or snapshot()), _inputs(module)
+    for node in module.graph.find_nodes(op="placeholder"):
+        importer.meet(_example(node))
+    outputs = importer.run(module, inputs)
+    nodes = [part for node in importer.nodes for part in with_tensor_carries(node)]
     used = {var for node in nodes for var in node.inputs}.union(leaves(outputs, Var))
-    return Graph(tuple(inputs), tuple(nodes), outputs, {v: c for v, c in constants.items() if v in used})
+    constants = {var: tensor for var, tensor in importer.constants.items() if var in used}
+    return Graph(inputs, tuple(nodes), outputs, constants)
+
+
+class _Importer:
+    def __init__(self, rules: Snapshot) -> None:
+        self.rules = rules
+        self.nodes: list[Node] = []
+        self.constants: dict[Var, Any] = {}
+        self.known: set[sympy.Symbol] = set()
+        self.hints: dict[sympy.Symbol, Any] = {}
+        self.block: int | None = None
+        self._blocks = itertools.count()
+
+    def meet(self, example: Any) -> None:
+        for number, _ in _numbers_in(example):
+            self.known.update(number.expr.free_symbols)
+            if number.expr.is_Symbol and number.has_hint():
+                self.hints[number.expr] = number.hint
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        """Add the module's nodes, and return its outputs."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in module.graph.nodes:
+            args, kwargs = map_leaves(lambda arg: _argument(arg, values), (node.args, node.kwargs))
+            if node.op == "call_function":
+                values[node] = self._call(node, args, kwargs)
+            elif node.op == "get_attr":
+                values[node] = attribute = operator.attrgetter(node.target)(module)
+                if not isinstance(attribute, fx.GraphModule):
+                    values[node] = Var(node.name, _type(attribute))
+                    self.constants[values[node]] = attribute
+            elif node.op == "output":
+                return args[0]
+            elif node.op != "placeholder":
+                raise DiscError(f"Expected an ATen graph, but {node.name} is a {node.op} node.")
+        return ()
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op, example = node.target, _example(node)
+        if op is operator.getitem and isinstance(args[0], list | tuple):
+            return args[0][args[1]]
+        if op in _TRACE_HINTS:
+            return None
+        if op is _WITH_EFFECTS and args[1] is aten._linalg_check_errors.default:
+            # The token only kept the check from being dropped, and no node is dropped here.
+            self._add(node, args[1], args[2:], kwargs, None, {})
+            return args[0], None
+        if isinstance(op, HigherOrderOperator):
+            if (call := block_call(op, args, kwargs)) and _can_inline(call):
+                return self._inline(call)
+            args, kwargs = map_leaves(self._subgraph, (args, kwargs))
+        if op is aten.lift_fresh_copy.default and args[0] in self.constants:
+            args = (self.constants[args[0]],)  # a literal: nobody else holds it, so it cannot change
+
+        defines = _definitions(example, self.known)
+        self.known.update(defines)
+        if defines and isinstance(example, torch.SymFloat):
+            self.meet(example)
+        result = _result(node.name, example, bool(node.users))
+        if defines or not (isinstance(example, _NUMBERS) and _is_size_arithmetic(node)):
+            self._add(node, op, args, kwargs, result, defines)
+        return result
+
+    def _add(self, node: fx.Node, op: Any, args: Any, kwargs: Any, result: Any, defines: Any) -> None:
+        source, annotations = source_of(node.meta.get("stack_trace") or ""), dict(node.meta.get("custom", {}))
+        self.nodes.append(
+            Node(op, args, kwargs, result, source, defines, annotations, self.rules, self.block, self.hints)
+        )
+
+    def _subgraph(self, value: Any) -> Any:
+        return import_graph(value, self.rules) if isinstance(value, fx.GraphModule) else value
+
+    def _inline(self, call: BlockCall) -> tuple[Any, ...]:
+        """The passes then see one flat graph, and `Node.block` has the calls share their regions."""
+        outer, self.block, start = self.block, next(self._blocks), len(self.nodes)
+        outputs = self.run(call.body, call.operands)
+        self.block = outer
+        targets = [call.operands[i] for i in call.written]
+        write_backs = [n for n in self.nodes[start:] if n.op is aten.copy_.default and n.args[0] in targets]
+        self.nodes[start:] = [node for node in self.nodes[start:] if node not in write_backs]
+        new = {node.args[0]: node.args[1] for node in write_backs}
+        return (*(outputs or [None]), *(new.get(target, target) for target in targets))
+
+
+def _can_inline(call: BlockCall) -> bool:
+    """Not if the body was traced for other layouts, or defines a symbol, as each call would anew."""
+
+    def kind(value: Any) -> Any:
+        return value.type if isinstance(value, Var) else value
+
+    write_backs = call.body.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return (
+        list(map(kind, _inputs(call.body))) == list(map(kind, call.operands))
+        and not any(node.meta.get("unbacked_bindings") for node in call.body.graph.nodes)
+        and all(_type(_example(node)) == _type(_example(node.args[1])) for node in write_backs)
+    )
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def _inputs(module: fx.GraphModule) -> tuple[Any, ...]:
+    examples = ((node.name, _example(node)) for node in module.graph.find_nodes(op="placeholder"))
+    return tuple(_number(x) if isinstance(x, _NUMBERS) else Var(name, _type(x)) for name, x in examples)
 
 
 def _is_size_arithmetic(node: fx.Node) -> bool:
@@ -122,10 +186,10 @@ def _result(name: str, example: Any, used: bool) -> Any:
     return Var(name, _type(example)) if used or example is not None else None
 
 
-def _numbers_in(value: Any, suffix: str = "") -> Iterator[tuple[sympy.Basic, str]]:
+def _numbers_in(value: Any, suffix: str = "") -> Iterator[tuple[SymNode, str]]:
     """Each symbolic number in a traced value, with the Python suffix that reads it from the real value."""
     if isinstance(value, _SYMBOLIC):
-        yield value.node.expr, suffix
+        yield value.node, suffix
     elif isinstance(value, list | tuple):
         for i, item in enumerate(value):
             yield from _numbers_in(item, f"{suffix}[{i}]")
@@ -142,7 +206,8 @@ def _definitions(example: Any, known: set[sympy.Symbol]) -> dict[sympy.Symbol, s
     node.meta["unbacked_bindings"] would say, but it can name symbols that were renamed since.
     """
     found: dict[sympy.Symbol, str] = {}
-    for expr, suffix in _numbers_in(example):
+    for number, suffix in _numbers_in(example):
+        expr = number.expr
         new = [symbol for symbol in expr.free_symbols if symbol not in known and symbol not in found]
         if len(new) != 1:
             continue

@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var
-from torch_disc.lowering.ir.shapes import numel
+from torch_disc.lowering.ir.shapes import contiguous_strides
 
 
 def row_major(graph: Graph) -> Graph:
@@ -29,8 +29,7 @@ def contiguous_copy(var: Var) -> Node:
 
 def _contiguous(var: Var) -> Var:
     t = var.tensor
-    strides = tuple(numel(t.shape[axis + 1 :]) for axis in range(t.rank))
-    return Var(var.name, TensorType(t.dtype, t.shape, strides, t.device))
+    return Var(var.name, TensorType(t.dtype, t.shape, contiguous_strides(t.shape), t.device))
 
 
 def _copy(source: Var, result: Var) -> Node:

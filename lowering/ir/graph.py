@@ -111,6 +111,10 @@ class Node:
     annotations: Mapping[str, Any] = field(default_factory=dict)
     # The lowering rules as they were when it was traced. None stands for the present ones.
     rules: Mapping[Any, Any] | None = field(default=None, compare=False, repr=False)
+    # Which call of a repeated block it lies in. No region reaches across two.
+    block: int | None = field(default=None, compare=False)
+    # Each symbol's value in the traced call. It may guide a choice, but never a result.
+    hints: Mapping[sympy.Symbol, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -189,6 +193,8 @@ class Graph:
     constants: Mapping[Var, Any] = field(default_factory=dict)
     # Outputs that compiled code writes over an input, each with that input.
     overwrites: tuple[tuple[Var, Var], ...] = ()
+    # Those among them that the graph itself gives their old contents if a check fails.
+    undone: tuple[Var, ...] = ()
 
     @functools.cached_property
     def shape_symbols(self) -> set[sympy.Symbol]:

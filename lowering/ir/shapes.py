@@ -144,6 +144,10 @@ def numel(shape: Iterable[Dim]) -> Dim:
     return math.prod(shape)
 
 
+def contiguous_strides(shape: Sequence[Dim]) -> Shape:
+    return tuple(numel(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 

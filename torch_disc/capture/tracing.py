@@ -2,105 +2,75 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.utils import counters, flatten_graph_inputs
-from torch._functorch._aot_autograd import graph_compile
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 
+from torch_disc.capture.saved_functions import Keeper, SavedFunction
 from torch_disc.capture.saved_layouts import save_channels_last
 from torch_disc.capture.saved_numbers import save_symbols
+from torch_disc.capture.unread_operands import drop_running_statistics
 from torch_disc.counters import count
 from torch_disc.execution.compiled_graph import CompiledGraph
+from torch_disc.execution.diverting import why_dual
 from torch_disc.lowering.frontend.generator import share_seeds
 from torch_disc.lowering.frontend.importer import import_graph
 from torch_disc.lowering.tables import decompositions, snapshot
 from torch_disc.options import Options
 from torch_disc.planning.library import keeping_kernels
 from torch_disc.runtime.cache.store import open_store
-from torch_disc.warm_start.traces import GraphCode, cached_trace
+from torch_disc.torch_private.aot_autograd import Code, flatten_graph_inputs, is_ahead_of_time, min_cut, trace
+from torch_disc.torch_private.transforms import in_dual_level
+from torch_disc.warm_start.traces import stored_traces
 
 
 def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # as from compiled autograd
         return flatten_graph_inputs(module, example_inputs, functools.partial(capture, options=options))
 
-    rules = snapshot()  # now, since a backward is imported at its first call
+    rules = snapshot()  # now, since a backward may be imported only at its first call
+    table = {op: rule for op, rule in decompositions().items() if str(op) not in options.force_fallback}
+    table = table if options.strict else keeping_kernels(table)
+    graphs: list[CompiledGraph] = []
 
-    def prepare(code: GraphCode) -> GraphCode:
-        code.run = CompiledGraph(code.graph, options, code.role)
+    def prepare(code: Code) -> Code:
+        graphs.append(CompiledGraph(code.graph, options, code.role))
+        code.run = graphs[-1]
         return code
 
-    def forward(role: str) -> Any:
-        def compile_graph(aten_module: fx.GraphModule, _: Sequence[Any]) -> GraphCode:
-            count("traces")
-            if role == "inference":
-                share_seeds(aten_module)
-            return prepare(GraphCode(import_graph(aten_module, rules), role))
+    def make_code(aten_module: fx.GraphModule, role: str) -> Code:
+        count("traces", role != "backward")
+        if role == "inference":
+            share_seeds(aten_module)
+        return prepare(Code(import_graph(aten_module, rules), role))
 
-        return SerializableAOTDispatchCompiler(GraphCode, compile_graph)
+    if is_ahead_of_time():
+        function = trace(module, example_inputs, make_code, _partition, table, keeper := Keeper())
+        return SavedFunction(function, keeper.packed, options)
 
-    # A backward can be compiled, and is run, while Dynamo watches the user's code.
-    @torch.compiler.disable
-    def backward(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
-        _keep_saved_tensors()
-        return torch.compiler.disable(prepare(GraphCode(import_graph(aten_module, rules), "backward")))
-
-    # DDP's graph splitter reads this to learn that AOTAutograd will answer the first call with fake tensors.
-    counters["aot_autograd"]["total"] += 1
     keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
-    table = {op: rule for op, rule in decompositions().items() if str(op) not in options.force_fallback}
-    table = keeping_kernels(table) if options.fallback else table
-    with (
-        cached_trace(module, open_store(options.cache_dir), keyed_options, table, prepare),
-        _symbolic_floats(),
-    ):
-        compiled = aot_module_simplified(
-            module,
-            example_inputs,
-            inference_compiler=forward("inference"),
-            fw_compiler=forward("forward"),
-            bw_compiler=backward,
-            partition_fn=_partition,
-            decompositions=table,
-            keep_inference_input_mutations=True,
-        )
-    return torch.compiler.disable(compiled)
+    cache = stored_traces(module, open_store(options.cache_dir), keyed_options, table, prepare)
+    compiled = trace(module, example_inputs, make_code, _partition, table, cache)
 
+    @functools.wraps(compiled)
+    def call(*inputs: Any) -> Any:
+        # Dynamo's graph, because a traced one has lost its `detach`s, and its autograd node has no jvp.
+        if in_dual_level() and (reason := why_dual(inputs)):
+            graphs[0].divert(reason)
+            return module(*inputs)
+        return compiled(*inputs)
 
-@contextlib.contextmanager
-def _symbolic_floats() -> Iterator[None]:
-    """Leave changing floats in the graph, since regions take them at run time.
-
-    AOTAutograd's own pass knows only a few ops, and for any other has Dynamo trace once per value.
-    Dynamo's compile lock keeps other backends from seeing the change.
-    """
-    original = graph_compile.tensorify_python_scalars
-    graph_compile.tensorify_python_scalars = lambda *_: None
-    try:
-        yield
-    finally:
-        graph_compile.tensorify_python_scalars = original
+    return torch.compiler.disable(call)
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     share_seeds(joint)
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    drop_running_statistics(joint)
+    forward, backward = min_cut(joint, *args, **kwargs)
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
     save_symbols(forward, backward)
     return forward, backward
-
-
-def _keep_saved_tensors() -> None:
-    """AOTAutograd refuses `retain_graph=True` if the backward may overwrite them, which ours never does."""
-    context = TracingContext.try_get()
-    if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
-        context.fw_metadata.bw_donated_idxs.clear()

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch._dynamo import config as dynamo_config
+import torch
 
 from torch_disc import events
+from torch_disc.counters import tally
+from torch_disc.errors import UnsupportedError
 from torch_disc.execution.codegen import python_function
-from torch_disc.execution.folded_weights import FrozenWeights
+from torch_disc.execution.diverting import why_unreadable
+from torch_disc.execution.folded_weights import FoldedWeights
 from torch_disc.execution.region import Region
 from torch_disc.execution.verify.region import VerifiedRegion
-from torch_disc.lowering.ir.graph import Graph, Node, Var
+from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
+from torch_disc.lowering.ir.shapes import Size
 from torch_disc.options import Options
-from torch_disc.planning.mutation.in_place import write_in_place
-from torch_disc.planning.mutation.updates import update_in_pieces
-from torch_disc.planning.offsets import with_run_time_offsets
+from torch_disc.planning.mutation.in_place import JOURNAL, journaling
 from torch_disc.planning.partition import partition
-from torch_disc.planning.placement import Decision, Site, account, place
-from torch_disc.planning.transfers import with_transfers
+from torch_disc.planning.passes import Planning, rewrite
+from torch_disc.planning.placement import Decision, Site, account
 from torch_disc.runtime.accelerators import Accelerator
-from torch_disc.traits import Trait
+from torch_disc.torch_private.tracing_state import guards_miss_replaced_data
+from torch_disc.warm_start.programs import structure
+
+log = logging.getLogger(__name__)
 
 _numbers = itertools.count()
 
@@ -39,15 +46,17 @@ class Plan:
 class CompiledGraph:
     """Planned at its first call, so that errors reach the user as they are, and not wrapped by Dynamo."""
 
-    _boxed_call = True  # AOTAutograd passes a list, which is emptied to free inputs early
-
     def __init__(self, graph: Graph, options: Options, role: str = "inference") -> None:
         self.graph = graph
         self.options = options
         self.role = role  # inference, forward or backward
         self.name = f"{role}_{next(_numbers)}"
+        self.diverted: str | None = None  # why a call ran in PyTorch as a whole, if one did
         self._plan: Plan | None = None
-        self._frozen: FrozenWeights | None = None
+        self._parameters: set[Var] | None = None
+        # The inputs to inspect. Once a call has passed, Dynamo's guards vouch for all but the gradients.
+        self._suspects = [i for i, x in enumerate(graph.inputs) if isinstance(x, Var) and x.type]
+        self._gradients = [i for i in self._suspects if graph.inputs[i].name.startswith("tangents")]
         self._accelerators: set[Accelerator] = set()
         self._settings: list[Any] = []
         self._settled_at: int | None = None  # the revision, if nothing else can outdate the plan
@@ -55,17 +64,41 @@ class CompiledGraph:
         events.captured(self)
 
     def __call__(self, inputs: list[Any]) -> Any:
+        """AOTAutograd passes a list, which is emptied to free inputs early."""
+        if self._suspects:
+            if reason := why_unreadable([inputs[i] for i in self._suspects]):
+                self.divert(reason)
+                return self._in_aten(inputs)
+            if self.options.freeze and self.role == "inference" and self._parameters is None:
+                self._note_parameters(inputs)
+            self._suspects = self._gradients
         if self._settled_at == Accelerator.revision:
             return self._plan.run(inputs)  # type: ignore[union-attr]
-        if self.options.freeze and self.role == "inference":
-            inputs += self._frozen_weights(inputs)
         return self.plan().run(inputs)
 
-    def _frozen_weights(self, inputs: list[Any]) -> Sequence[Any]:
+    def divert(self, reason: str) -> None:
+        """Count a call that PyTorch is about to run, or refuse it."""
+        if self.options.forbids_aten:
+            raise UnsupportedError(
+                f"Compiled code cannot serve this call, since {reason}.\n"
+                'Remove options={"fallback": False} to run it in PyTorch.'
+            )
+        if self.diverted != reason:
+            log.info("%s runs in PyTorch, since %s", self.name, reason)
+        self.diverted = reason
+        tally("diverted_calls", reason)
+
+    @functools.cached_property
+    def _in_aten(self) -> Callable[[list[Any]], Any]:
+        return python_function(self.graph, self.name, boxed=True)
+
+    def _note_parameters(self, inputs: Sequence[Any]) -> None:
+        """Only a real call shows which inputs they are."""
         with self._lock:
-            if self._frozen is None:  # only a real call shows which inputs are parameters
-                self._frozen, self._plan = FrozenWeights(self.graph, inputs), None
-        return self._frozen(inputs)
+            if self._parameters is None:
+                found = (i for i in self._suspects if isinstance(inputs[i], torch.nn.Parameter))
+                self._settled_at, self._settings = None, []
+                self._parameters = {self.graph.inputs[i] for i in found}
 
     @property
     def is_planned(self) -> bool:
@@ -79,40 +112,51 @@ class CompiledGraph:
                     self._plan = plan = self._make_plan()
                     self._accelerators = {d.site.accelerator for d in plan.decisions.values() if d.site}
                     self._settings = [revision, *self._present_settings()[1:]]
-                    is_live = any(map(_has_live_traits, self._accelerators))
-                    self._settled_at = None if is_live or self.options.freeze else revision
+                    self._settled_at = None if any(map(_has_live_traits, self._accelerators)) else revision
         return self._plan
+
+    def compile_ahead(self) -> None:
+        """Build, without running them, the regions for the traced call, but for those sized by data."""
+        for node in self.plan().steps.nodes:
+            if isinstance(node.op, Region):
+                values = [node.op.body.nodes[0].hints.get(size.expr) for size in leaves(node.args, Size)]
+                if None not in values:
+                    node.op.executables.serving(values)
 
     def _present_settings(self) -> list[Any]:
         """What a plan depends on that may change between calls."""
         return [Accelerator.revision, *[accelerator.live_traits() for accelerator in self._accelerators]]
 
     def _make_plan(self) -> Plan:
-        backward = self.role == "backward"
-        graph = self._frozen.graph if self._frozen else self.graph
-        graph = graph if backward else with_transfers(graph)
-        graph = write_in_place(with_run_time_offsets(graph))
-        decisions = place(graph, self.options, backward)
-        in_pieces = any(
-            d.site and Trait.UPDATES_IN_PIECES in d.site.capabilities.traits for d in decisions.values()
-        )
-        if in_pieces and (pieces := update_in_pieces(graph)) is not graph:
-            graph, decisions = pieces, place(pieces, self.options, backward)
+        planning = Planning(self.options, self.role == "backward", self._parameters)
+        graph = rewrite(self.graph, planning, self.name)
+        decisions = planning.decisions(graph)
         account(decisions, self.options)
         steps = partition(graph, decisions, self._region_factory())
         events.planned(self.name, steps)
-        return Plan(decisions, steps, python_function(steps, self.name, boxed=True))
+        run = python_function(steps, self.name, boxed=True)
+        if JOURNAL in steps.inputs:
+            run = journaling(run)
+        if planning.folding:
+            run = FoldedWeights(planning.folding, self.graph.inputs).supplying(run)
+        return Plan(decisions, steps, run)
 
     def _region_factory(self) -> Callable[[Graph, Site], Region]:
         # Dynamo's guards cover a forward's inputs, while hooks can change what a backward gets.
-        # With this setting, the default in torch 2.11, they also miss a weight whose `.data` is replaced.
-        trusted = self.role != "backward" and not dynamo_config.use_recursive_dict_tags_for_guards
+        trusted = self.role != "backward" and not guards_miss_replaced_data()
         guarded = {x for x in self.graph.inputs if isinstance(x, Var) and trusted}
-        numbers = itertools.count()
+        has_blocks = any(node.block is not None for node in self.graph.nodes)
         kind = VerifiedRegion if self.options.verify else Region
-        return lambda body, site: kind(
-            f"{self.name}.region_{next(numbers)}", body, site, self.options, guarded
-        )
+        regions: dict[Hashable, Region] = {}
+
+        def region_for(body: Graph, site: Site) -> Region:
+            """The calls of a repeated block share one, so it is lowered and compiled once."""
+            key = (structure(body), site, *(x in guarded for x in body.inputs)) if has_blocks else body
+            if key not in regions:
+                regions[key] = kind(f"{self.name}.region_{len(regions)}", body, site, self.options, guarded)
+            return regions[key]
+
+        return region_for
 
 
 def _has_live_traits(accelerator: Accelerator) -> bool:

@@ -1,47 +1,103 @@
-"""Keeps the prepared weights of a graph that was compiled with `freeze`."""
+"""Keeps the folded weights of a graph that was compiled with `freeze`, and notices when they are stale.
+
+A version counter misses many writes: a fused optimizer's, batch norm's to its statistics, any through
+`.data` or NumPy, and any to a tensor that was made in inference mode. So the values are watched too.
+"""
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_disc.execution.codegen import python_function
-from torch_disc.lowering.ir.graph import Graph, Var
-from torch_disc.planning.weight_folding import freeze
+from torch_disc.lowering.ir.graph import Graph
 from torch_disc.torch_private.tensors import version
 
+WATCHED_WHOLE = 4096  # elements
+SAMPLES = 256  # of a larger weight: reading it all would cost what folding saves
 
-class FrozenWeights:
-    """Prepares again when a weight is replaced or counts a change, which one through `.data` does not."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
-        pairs = zip(graph.inputs, inputs, strict=True)
-        parameters = {x for x, given in pairs if isinstance(x, Var) and isinstance(given, torch.nn.Parameter)}
-        preparation, self.graph = freeze(graph, parameters)
-        positions = {x: i for i, x in enumerate(graph.inputs) if isinstance(x, Var)}
-        self._positions = [positions[var] for var in preparation.inputs]
-        self._prepare = torch.no_grad()(python_function(preparation, "freeze"))
-        # One graph serves every instance of a module. Each has an entry, which its first weight keeps alive.
-        self._entries: dict[
-            int, tuple[list[weakref.ref[torch.Tensor]], list[int], Sequence[torch.Tensor]]
-        ] = {}
+class FoldedWeights:
+    """`folding` computes, from some of a graph's `inputs`, the extra ones that its rewritten form takes."""
+
+    def __init__(self, folding: Graph, inputs: Sequence[Any]) -> None:
+        positions = {x: i for i, x in enumerate(inputs)}
+        self._positions = [positions[var] for var in folding.inputs]
+        self._fold = torch.no_grad()(python_function(folding, "fold_weights"))
+        # One graph serves every instance of a module. Each has an entry, which its weights keep alive.
+        self._entries: dict[int, tuple[_Watch, Sequence[torch.Tensor]]] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        """The extra inputs of `self.graph`."""
-        weights = [inputs[i] for i in self._positions]
-        if not weights:
-            return ()
-        key, versions = id(weights[0]), list(map(version, weights))
+    def supplying(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        def run_with_folded(inputs: list[Any]) -> Any:
+            inputs += self._folded([inputs[i] for i in self._positions])
+            return run(inputs)
+
+        return run_with_folded if self._positions else run
+
+    def _folded(self, weights: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        key, entries = id(weights[0]), self._entries
         with self._lock:
-            sources, seen, prepared = self._entries.get(key, ([], [], ()))
-            if seen != versions or not all(map(operator.is_, weights, map(operator.call, sources))):
-                entries, prepared = self._entries, self._prepare(*weights)
-                sources = [weakref.ref(x, lambda _: entries.pop(key, None)) for x in weights]
-                entries[key] = sources, versions, prepared
-            return prepared
+            entry = entries.get(key)
+            if entry is None or entry[0].sees_change(weights):
+                entry = entries[key] = _Watch(weights, lambda _: entries.pop(key, None)), self._fold(*weights)
+            return entry[1]
+
+
+class _Watch:
+    def __init__(self, weights: Sequence[torch.Tensor], on_release: Callable[[Any], object]) -> None:
+        self.identities = frozenset(map(id, weights))
+        self.was_stepped = False
+        self._weights = [weakref.ref(x, on_release) for x in weights]
+        self._marks = _marks(weights)
+        self._probes: dict[Any, list[torch.Tensor]] = defaultdict(list)
+        for x in weights:  # as views, they also keep an address from being used again
+            self._probes[x.dtype, x.device].append(_probe(x))
+        self._values = self._read()
+        _watches().add(self)
+
+    def sees_change(self, weights: Sequence[torch.Tensor]) -> bool:
+        return (
+            self.was_stepped
+            or not all(map(operator.is_, weights, map(operator.call, self._weights)))
+            or _marks(weights) != self._marks
+            or not all(map(torch.equal, self._read(), self._values))
+        )
+
+    def _read(self) -> list[torch.Tensor]:
+        return [torch.cat(probes).view(torch.uint8) for probes in self._probes.values()]  # so NaN equals NaN
+
+
+def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
+    return [*map(version, weights), *map(torch.Tensor.data_ptr, weights)]
+
+
+def _probe(x: torch.Tensor) -> torch.Tensor:
+    """All of a weight that is small, or lies in a larger tensor, whose changes it does not count."""
+    span = x.numel() and 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    is_whole = span <= WATCHED_WHOLE or x.untyped_storage().nbytes() > x.nbytes
+    step = 1 if is_whole else span // SAMPLES | 1  # odd, so as not to stay in one column
+    return x.detach().as_strided((-(-span // step),), (step,))
+
+
+@functools.cache
+def _watches() -> weakref.WeakSet[_Watch]:
+    """An optimizer may change only a few rows, so every step is heard of."""
+    watches: weakref.WeakSet[_Watch] = weakref.WeakSet()
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and watches:  # a compiled step counts its changes
+            stepped = {id(x) for group in optimizer.param_groups for x in group["params"]}
+            for watch in list(watches):
+                watch.was_stepped |= not stepped.isdisjoint(watch.identities)
+
+    register_optimizer_step_post_hook(after_step)
+    return watches

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
@@ -21,6 +20,7 @@ from torch_disc.planning.virtual_device import VirtualDevice
 from torch_disc.runtime.accelerators import Accelerator
 from torch_disc.runtime.memory import MemoryKind
 from torch_disc.torch_private.modules import uncompiled
+from torch_disc.torch_private.tracing_state import in_outermost_graph
 
 T = TypeVar("T", bound=torch.Tensor | torch.nn.Module)
 
@@ -87,7 +87,7 @@ def _marked_forward(forward: Callable[..., Any], marks: dict[str, Any], /, *args
 @torch.compiler.assume_constant_result
 def _graph_may_break() -> bool:
     """Not in the body of a checkpoint or a cond, where Dynamo would refuse to enter a mode."""
-    return InstructionTranslator.current_tx().output.is_root_tracer()
+    return in_outermost_graph()
 
 
 class _Marking(TorchFunctionMode):

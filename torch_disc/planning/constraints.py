@@ -10,6 +10,7 @@ import torch
 
 from torch_disc.errors import ConfigurationError, PlacementError
 from torch_disc.lowering.ir.graph import Graph, Node, Var
+from torch_disc.planning.aliasing import Aliases
 from torch_disc.planning.annotating import MODULE_MARK, VALUE_MARK
 from torch_disc.planning.virtual_device import Constraint, VirtualDevice, join
 
@@ -26,20 +27,11 @@ def module_constraints(node: Node) -> list[Constraint]:
 def value_constraints(graph: Graph) -> dict[Var, list[Constraint]]:
     """By the tensor that owns the memory: an annotation of a view is one of its base."""
     found: dict[Var, list[Constraint]] = defaultdict(list)
-    base_of = bases(graph)
+    aliases = Aliases(graph.nodes)
     for node in graph.nodes:
         if VALUE_MARK in node.annotations and node.op is torch.ops.aten.alias.default:
-            found[base_of[node.outputs[0]]].append(_constraint(node.where, *node.annotations[VALUE_MARK]))
+            found[aliases.base(node.result)].append(_constraint(node.where, *node.annotations[VALUE_MARK]))
     return dict(found)
-
-
-def bases(graph: Graph) -> dict[Var, Var]:
-    """For each view, the tensor that it looks into."""
-    base_of: dict[Var, Var] = {}
-    for node in graph.nodes:
-        if node.is_view and node.inputs:
-            base_of.update(dict.fromkeys(node.outputs, base_of.get(node.inputs[0], node.inputs[0])))
-    return base_of
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -63,7 +55,7 @@ def op_constraints(graph: Graph, backward: bool = False) -> dict[Node, Constrain
     if not is_annotated(graph):
         return {}
     values = {} if backward else value_constraints(graph)
-    base_of = bases(graph)
+    aliases = Aliases(graph.nodes)
     demands: dict[Var, dict[Any, Constraint]] = defaultdict(dict)
     solved = {}
     for node in reversed(graph.nodes):
@@ -83,5 +75,5 @@ def op_constraints(graph: Graph, backward: bool = False) -> dict[Node, Constrain
             passed = (
                 onward if var.type and var.type.device == home else onward.without({"accelerator", "index"})
             )
-            demands[base_of.get(var, var)].setdefault(passed.device, passed)
+            demands[aliases.base(var)].setdefault(passed.device, passed)
     return solved

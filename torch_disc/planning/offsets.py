@@ -14,6 +14,7 @@ import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, Var, map_leaves
 from torch_disc.lowering.ir.shapes import Size, is_static
+from torch_disc.planning.aliasing import Aliases
 
 aten = torch.ops.aten
 
@@ -32,18 +33,19 @@ def _counts_from_storage(node: Node) -> bool:
     return node.reads_layout and node.arguments.get("storage_offset") is not None
 
 
+def _keeps_offset(node: Node) -> bool:
+    return (node.is_view and not _counts_from_storage(node)) or node.op in _KEEP_OFFSET
+
+
 def with_run_time_offsets(graph: Graph) -> Graph:
     readers = [node for node in graph.nodes if _counts_from_storage(node)]
     if not readers:
         return graph
-    roots = {x: x for x in graph.inputs if isinstance(x, Var) and x.type and is_static(x.type.offset)}
-    for node in graph.nodes:
-        moves_along = (node.is_view and not _counts_from_storage(node)) or node.op in _KEEP_OFFSET
-        if moves_along and node.args[0] in roots:
-            roots.update({var: roots[node.args[0]] for var in node.outputs if var.type})
-
-    needed = {roots.get(node.args[0]) for node in readers}
-    moved = {var: _moved(var, root) for var, root in roots.items() if root in needed}
+    aliases = Aliases(graph.nodes, _keeps_offset)
+    fixed = {x for x in graph.inputs if isinstance(x, Var) and x.type and is_static(x.type.offset)}
+    roots = fixed.intersection(aliases.base(node.args[0]) for node in readers)
+    variables = (var for var in (*roots, *aliases.producers) if var.type and aliases.base(var) in roots)
+    moved = {var: _moved(var, aliases.base(var)) for var in variables}
 
     def rename(tree: Any) -> Any:
         return map_leaves(lambda x: moved.get(x, x) if isinstance(x, Var) else x, tree)

@@ -14,7 +14,7 @@ from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.ir.shapes import Size, symbols_of
 from torch_disc.lowering.registry import why_unsupported
 from torch_disc.planning.mutation.in_place import written_by
-from torch_disc.planning.mutation.overwrites import overwrites
+from torch_disc.planning.mutation.overwrites import overwrites, undone
 from torch_disc.planning.mutation.updates import PIECE_BYTES, written_bytes
 from torch_disc.planning.placement import Decision, Kind, Site
 from torch_disc.runtime.memory import MemoryKind
@@ -24,6 +24,7 @@ from torch_disc.traits import Trait
 @dataclass
 class _Group:
     site: Site
+    block: int | None
     nodes: dict[Node, None] = field(default_factory=dict)  # an ordered set
 
 
@@ -77,9 +78,10 @@ class _Scheduler:
         made = {var for n in nodes for var in n.outputs}
         needs = {var for n in nodes for var in n.inputs if var not in made}.union(*(n.symbols for n in nodes))
         is_full = self.unwritten >= PIECE_BYTES and Trait.UPDATES_IN_PIECES in site.capabilities.traits
-        if self.group and (self.group.site != site or needs & self.unready or is_full):
+        is_apart = self.group and (self.group.site, self.group.block) != (site, node.block)
+        if self.group and (is_apart or needs & self.unready or is_full):
             self.close()
-        self.group = self.group or _Group(site)
+        self.group = self.group or _Group(site, node.block)
         self.group.nodes.update(dict.fromkeys(nodes))
 
     def add_views(self, variables: Iterable[Var]) -> None:
@@ -134,7 +136,7 @@ def partition(
         site = sites[body]
         if body in possible and Trait.OVERWRITES_INPUTS in site.capabilities.traits:
             at_home = {new: old for new, old in possible[body].items() if old.tensor.device == site.device}
-            body = replace(body, overwrites=tuple(at_home.items()))
+            body = replace(body, overwrites=tuple(at_home.items()), undone=undone(body))
         return Node(make_region(body, site), body.inputs, {}, body.outputs)
 
     nodes = tuple(call(step) if isinstance(step, Graph) else step for step in steps)

@@ -57,7 +57,7 @@ class Kind(enum.Enum):
     HOST = "host"  # bookkeeping, transfers and collectives
     LIBRARY = "library"  # ATen's kernel was measured to be faster
     PINNED = "pinned"  # the user annotated it with compiler="aten"
-    FALLBACK = "fallback"
+    FALLBACK = "fallback"  # it has no lowering here, or the user has forced it out
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class _Planner:
             return in_aten(unsupported, reason)
         if reason := why_unsupported(node, site.capabilities):
             return in_aten(unsupported, reason)
-        is_free = self.options.fallback and asked.device.compiler is None and site.device == home
+        is_free = not self.options.strict and asked.device.compiler is None and site.device == home
         if is_free and (reason := why_library(node, site.capabilities)):
             return in_aten(Kind.LIBRARY, reason)
         memory = asked.device.memory or MemoryKind.DEVICE
@@ -214,7 +214,7 @@ def _blaming(asked: Constraint, name: str) -> Iterator[None]:
 def account(decisions: Mapping[Node, Decision], options: Options) -> None:
     """Count what runs in ATen, or refuse it."""
     for node, decision in decisions.items():
-        if decision.kind is Kind.FALLBACK and not options.fallback:
+        if decision.kind is Kind.FALLBACK and options.forbids_aten:
             raise UnsupportedError(
                 f"{node.name} {decision.reason} ({node.where}).\n"
                 'Remove options={"fallback": False} to run it in PyTorch, '

@@ -9,13 +9,8 @@ import torch
 
 from torch_disc.errors import PlacementError
 from torch_disc.lowering.ir.graph import Graph, Node, Var, map_leaves
-from torch_disc.planning.constraints import (
-    bases,
-    is_annotated,
-    module_constraints,
-    subject,
-    value_constraints,
-)
+from torch_disc.planning.aliasing import Aliases
+from torch_disc.planning.constraints import is_annotated, module_constraints, subject, value_constraints
 from torch_disc.planning.mutation.in_place import written_by
 from torch_disc.planning.virtual_device import Constraint, VirtualDevice, join
 from torch_disc.runtime.memory import MemoryKind
@@ -49,9 +44,8 @@ def with_transfers(graph: Graph) -> Graph:
 class _Rewrite:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.base_of = bases(graph)
+        self.aliases = Aliases(graph.nodes)
         self.values = value_constraints(graph)
-        self.producers = {var: node for node in graph.nodes for var in node.outputs}
         self.twins: dict[Var, Var] = {}
         self.added: dict[Node | None, list[Node]] = {}  # by the node that they follow
 
@@ -64,26 +58,26 @@ class _Rewrite:
         return dataclasses.replace(self.graph, nodes=tuple(nodes), outputs=outputs)
 
     def _reading_twins(self, node: Node) -> Node:
-        written = {self.base_of.get(var, var) for var in written_by(node)}
+        written = {self.aliases.base(var) for var in written_by(node)}
         inside = module_constraints(node)
         twins = {
             var: self._twin(var, constraint)
             for var in node.inputs
-            if self.base_of.get(var, var) not in written and (constraint := self._elsewhere(var, inside))
+            if self.aliases.base(var) not in written and (constraint := self._elsewhere(var, inside))
         }
         return _substituted(node, twins) if twins else node
 
     def _returned(self, value: object) -> object:
         # The caller's own tensors must come back as they are.
-        is_ours = isinstance(value, Var) and self.base_of.get(value, value) in self.producers
+        is_ours = isinstance(value, Var) and self.aliases.base(value) in self.aliases.producers
         if isinstance(value, Var) and is_ours and (constraint := self._elsewhere(value, [])):
             return self._twin(value, constraint)
         return value
 
     def _elsewhere(self, var: Var, inside: list[Constraint]) -> Constraint | None:
         """What takes `var` out of device memory, for a user that lies `inside` some modules."""
-        base = self.base_of.get(var, var)
-        producer = self.producers.get(base)
+        base = self.aliases.base(var)
+        producer = self.aliases.producers.get(base)
         values, modules = self.values.get(base, []), module_constraints(producer) if producer else []
         if base.type is None or not (values or modules):
             return None
@@ -93,8 +87,8 @@ class _Rewrite:
 
     def _twin(self, var: Var, constraint: Constraint) -> Var:
         if var not in self.twins:
-            producer = self.producers.get(var)
-            if producer and var in self.base_of:
+            producer = self.aliases.producers.get(var)
+            if producer and self.aliases.sources(var):
                 viewed = producer.inputs[0]
                 twins = {output: Var(f"{output}_kept", output.type) for output in producer.outputs}
                 node = _substituted(producer, {**twins, viewed: self._twin(viewed, constraint)})

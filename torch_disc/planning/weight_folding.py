@@ -11,6 +11,7 @@ import torch
 from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var, leaves
 from torch_disc.lowering.ir.shapes import is_static, numel
+from torch_disc.planning.aliasing import Aliases
 from torch_disc.planning.mutation.in_place import written_by
 from torch_disc.torch_private.operators import OpOverload, schema
 
@@ -19,16 +20,14 @@ aten = torch.ops.aten
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 
 
-def freeze(graph: Graph, parameters: Collection[Var]) -> tuple[Graph, Graph]:
+def split_off_weights(graph: Graph, parameters: Collection[Var]) -> tuple[Graph, Graph]:
     """A graph from weights to prepared weights, and the rest, which takes those as extra inputs."""
     statistics = {var for node in graph.nodes if node.op is _BATCH_NORM for var in node.inputs[1:]}
     written = {var for node in graph.nodes for var in written_by(node)}
     weights = [x for x in graph.inputs if isinstance(x, Var) and (x in parameters or x in statistics)]
     fixed = set(weights) - written
-    returned = set(leaves(graph.outputs, Var))
-    for node in reversed(graph.nodes):  # the caller may write to a result, and so to what it views
-        if node.is_view and returned.intersection(node.outputs):
-            returned.update(node.inputs)
+    # The caller may write to a result, and so to what it views.
+    returned = Aliases(graph.nodes).with_sources(leaves(graph.outputs, Var))
 
     early: list[Node] = []
     late: list[Node] = []
@@ -77,7 +76,7 @@ def _is_foldable(node: Node) -> bool:
 
 
 def _prepare_convolutions(
-    nodes: list[Node], fixed: set[Var], returned: set[Var], early: list[Node]
+    nodes: list[Node], fixed: set[Var], returned: Collection[Var], early: list[Node]
 ) -> list[Node]:
     """Fold each batch norm into the convolution before it, and store kernels as the compiler reads them."""
     uses = Counter([*returned, *(var for node in nodes for var in node.inputs)])
@@ -132,7 +131,7 @@ def _order(convolution: Node) -> tuple[int, ...]:
 
 def _stored_like(kernel: Var, shape: tuple[int, ...], order: tuple[int, ...]) -> Var:
     strides = torch.empty_permuted(shape, order, device="meta").stride()
-    return Var(f"{kernel.name}_frozen", TensorType(kernel.tensor.dtype, shape, strides, kernel.tensor.device))
+    return Var(f"{kernel.name}_folded", TensorType(kernel.tensor.dtype, shape, strides, kernel.tensor.device))
 
 
 def _prepare_kernel(

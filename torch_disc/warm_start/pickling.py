@@ -17,26 +17,26 @@ from torch_disc.torch_private.operators import HigherOrderOperator, OpOverload, 
 from torch_disc.torch_private.tensors import FakeTensor, without_modes
 
 
-def dumps(value: Any, sources: Sequence[Source]) -> bytes:
-    """Store each Source as its position in `sources`, so that `loads` can supply today's lines."""
+def dumps(value: Any, sources: Sequence[Source] | None = None) -> bytes:
+    """Store each Source as its position in `sources`, if given, so that `loads` can supply today's lines."""
     file = io.BytesIO()
     with without_modes():
         _Pickler(file, sources).dump(value)
     return file.getvalue()
 
 
-def loads(data: bytes, sources: Sequence[Source]) -> Any:
+def loads(data: bytes, sources: Sequence[Source] = ()) -> Any:
     with without_modes():  # literals are real tensors, even under a fake mode
         return _Unpickler(io.BytesIO(data), sources).load()
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, sources: Sequence[Source]) -> None:
+    def __init__(self, file: io.BytesIO, sources: Sequence[Source] | None) -> None:
         super().__init__(file, protocol=5)
-        self._positions = {source: position for position, source in enumerate(sources)}
+        self._positions = None if sources is None else {source: i for i, source in enumerate(sources)}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Source):
+        if isinstance(value, Source) and self._positions is not None:
             return _source_at, (self._positions.get(value),)
         if isinstance(value, Snapshot):
             return snapshot, ()  # the reader's: a trace holds no rule's code

@@ -8,7 +8,7 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jaxlib.version
@@ -66,6 +66,16 @@ def load_or_lower(
     return program
 
 
+def structure(graph: Graph) -> Hashable:
+    """Equal for two graphs of one trace that differ only in their names."""
+    fingerprint = _Structure(lambda: None)
+    try:
+        return fingerprint.describe(graph), *fingerprint.sources
+    except Uncacheable as reason:
+        log.info("This region is not shared among the calls of its block, since %s.", reason)
+        return graph
+
+
 class _GraphFingerprint(Fingerprint):
     def __init__(self, pause: Callable[[], None]) -> None:
         super().__init__()
@@ -107,6 +117,11 @@ class _GraphFingerprint(Fingerprint):
             raise Uncacheable(f"the code of the rule registered for {node.name} may change")
         code = getattr(rule.function, "__code__", None)
         return code and (code.co_qualname, code.co_firstlineno), rule.pointwise, rule.widen
+
+
+class _Structure(_GraphFingerprint):
+    def _rule(self, node: Node) -> None:
+        """One trace has one table of rules."""
 
 
 def _encode(program: Program, sources: Sequence[Source]) -> Container:

@@ -6,6 +6,7 @@ leaves out storage offsets, annotations and the definitions of custom operators,
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +14,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
-from torch._guards import TracingContext
-from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_disc.lowering.frontend.importer import source_of
+from torch_disc.torch_private import tracing_state
 from torch_disc.torch_private.operators import HigherOrderOperator
-from torch_disc.torch_private.tensors import FakeTensor
+from torch_disc.torch_private.tensors import FakeTensor, is_traceable_wrapper_subclass
 from torch_disc.warm_start.fingerprint import (
     Fingerprint,
     Uncacheable,
@@ -31,7 +30,15 @@ from torch_disc.warm_start.fingerprint import (
 
 # What these do is all in their arguments and subgraphs. Others look things up in side tables.
 _SELF_CONTAINED = {
-    *("cond", "while_loop", "scan", "map_impl", "associative_scan", "autograd_function_apply"),
+    *(
+        "cond",
+        "while_loop",
+        "scan",
+        "map_impl",
+        "associative_scan",
+        "autograd_function_apply",
+        "invoke_subgraph",
+    ),
     *("tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled"),
 }
 _TRACED_META = ("custom", "recompute", "partitioner_tag")
@@ -62,7 +69,6 @@ class TraceFingerprint(Fingerprint):
             "inputs": fake_inputs,
             "shapes": _known_about_shapes(shapes),
             "settings": settings,
-            "state": _global_state(),
             "versions": (str(torch.__version__), torch.version.git_version, sys.version_info[:2]),
             # The choice of a kernel, and so of its output's strides, follows the hardware.
             "hardware": (torch.backends.cpu.get_cpu_capability(), set(map(_gpu_name, devices))),
@@ -78,11 +84,15 @@ class TraceFingerprint(Fingerprint):
             return "graph" + self.describe([self._node(value, node) for node in value.graph.nodes])
         if isinstance(value, torch.Tensor):
             return self._input(value)
+        if _is_torchao(type(value)) and dataclasses.is_dataclass(value):
+            return _torchao_name(type(value)) + self.describe(vars(value))
         return super().other(value)
 
     def operator(self, op: Any) -> str:
         if isinstance(op, HigherOrderOperator) and op.name() not in _SELF_CONTAINED:
             raise Uncacheable(f"{op.name()} may depend on more than its arguments")
+        if str(op).startswith("torchao.") and "torchao" in sys.modules:
+            return f"{op} {sys.modules['torchao'].__version__}"
         return super().operator(op)
 
     def _node(self, module: fx.GraphModule, node: fx.Node) -> str:
@@ -98,46 +108,42 @@ class TraceFingerprint(Fingerprint):
             target = operator.attrgetter(target)(module)
             if not isinstance(target, fx.GraphModule):
                 raise Uncacheable(f"it holds on to a {type(target).__name__}, {node.target}")
-        elif not isinstance(target, HigherOrderOperator):
-            try:
-                check_node_safe(node)  # knows which of torch's Python functions read hidden state
-            except BypassAOTAutogradCache as error:
-                raise Uncacheable(f"{target!r} may depend on more than its arguments") from error
+        elif not isinstance(target, HigherOrderOperator) and tracing_state.reads_hidden_state(node):
+            raise Uncacheable(f"{target!r} may depend on more than its arguments")
         meta = [node.meta.get(name) for name in _TRACED_META]
         line = self.line(source_of(node.meta.get("stack_trace") or ""))
         return self.describe((node.op, target, node.args, node.kwargs, meta, line))
 
     def _input(self, x: torch.Tensor) -> str:
+        autograd = (x.requires_grad, x.is_leaf, x.is_leaf and getattr(x, "grad_dtype", None))
+        if _is_torchao(type(x)) and is_traceable_wrapper_subclass(x):
+            if not all(
+                _is_torchao(kernel) or is_versioned(kernel)
+                for kernel in tracing_state.subclass_kernels(type(x))
+            ):
+                raise Uncacheable(f"a kernel that was registered for {type(x).__name__} may change")
+            names, settings = x.__tensor_flatten__()
+            inner = [(name, getattr(x, name)) for name in names]
+            return self.describe(
+                (_torchao_name(type(x)), x.dtype, x.shape, x.stride(), autograd, inner, settings)
+            )
         if type(x) is not FakeTensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
             raise Uncacheable(f"it takes a {type(x).__name__} that is not a plain dense tensor")
-        storage = self._storages.setdefault(x.untyped_storage()._cdata, len(self._storages))
-        layout = (x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), storage, x._is_view())
-        autograd = (x.requires_grad, x.is_leaf, x.is_leaf and getattr(x, "grad_dtype", None))
+        address, is_view = tracing_state.memory_identity(x)
+        storage = self._storages.setdefault(address, len(self._storages))
+        layout = (x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), storage, is_view)
         flags = (x.is_conj(), x.is_neg(), x.is_inference(), isinstance(x, torch.nn.Parameter))
         # A Python float arrives as a tensor that remembers its symbol.
         return "tensor" + self.describe((layout, autograd, flags, x.item_memo, x.constant is None))
 
 
-def require_plain_context(module: fx.GraphModule) -> None:
-    context = TracingContext.try_get()
-    if context is None or context.fake_mode is None or context.fake_mode.shape_env is None:
-        raise Uncacheable("Dynamo did not make it")
-    obstacles = {
-        "torch's caches are disabled": torch.compiler.config.force_disable_caches,
-        "it is being precompiled": torch._dynamo.config.caching_precompile,
-        "it is one of DDP's buckets": context.fakify_first_call or context.ddp_optimizer_ctx is not None,
-        "compiled autograd made it": torch._dynamo.compiled_autograd.in_compiled_autograd_region,
-        "it runs under saved-tensor hooks": hasattr(module, "saved_tensors_hooks_pack_0"),
-        "it runs under a functorch transform": torch._C._are_functorch_transforms_active(),
-        "it runs under forward-mode AD": torch.autograd.forward_ad._current_level >= 0,
-        "it runs under a dispatch mode": any(
-            not mode.is_infra_mode()
-            for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-        ),
-    }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise Uncacheable(reason)
+def _is_torchao(code: Any) -> bool:
+    """Its quantized tensors do what its version says, as torch's own functions do."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] == "torchao"
+
+
+def _torchao_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__} {sys.modules['torchao'].__version__}"
 
 
 def decomposed_operators(table: Mapping[Any, Callable[..., Any]]) -> set[str]:
@@ -150,8 +156,7 @@ def decomposed_operators(table: Mapping[Any, Callable[..., Any]]) -> set[str]:
 
 
 def _require_stock_operators() -> None:
-    for registration in list(torch.library._impls):
-        namespace, name, dispatch_key = registration.split("/")
+    for namespace, name, dispatch_key in tracing_state.python_kernels():
         if namespace == "aten" and (not dispatch_key or dispatch_key.startswith(_TRACED_DISPATCH_KEYS)):
             raise Uncacheable(f"the Python kernel registered for aten.{name} may change")
 
@@ -164,26 +169,6 @@ def _known_about_shapes(shapes: ShapeEnv) -> Any:
         set(shapes.replacements.items()),
         {(symbol, str(bounds)) for symbol, bounds in shapes.var_to_range.items()},
         repr(shapes.settings),
-    )
-
-
-def _global_state() -> Any:
-    backends, attention = torch.backends, torch.backends.cuda
-    return (
-        # Grad mode, autocast, determinism, the default dtype, matmul precision and the thread count.
-        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
-        torch.is_inference_mode_enabled(),
-        torch.get_default_device(),
-        torch.is_anomaly_enabled(),
-        torch._C._is_view_replay_enabled(),
-        torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
-        (backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()),
-        (backends.opt_einsum.is_available(), backends.opt_einsum.enabled, backends.opt_einsum.strategy),
-        (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled(), attention.cudnn_sdp_enabled()),
-        (attention.math_sdp_enabled(), attention.fp16_bf16_reduction_math_sdp_allowed()),
-        torch._C._get_sdp_priority_order(),
-        torch.compiler.config.cache_key_tag,
-        shapes_config.save_config_portable(),  # type: ignore[attr-defined]
     )
 
 

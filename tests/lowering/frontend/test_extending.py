@@ -166,3 +166,16 @@ def test_a_forced_op_inside_a_branch_takes_the_branch_with_it():
 def test_a_bad_list_of_forced_ops_is_refused(value, message):
     with pytest.raises(Exception, match=message):
         compile_whole(torch.sin, force_fallback=value)(torch.ones(2))
+
+
+def test_a_later_lowering_leaves_a_traced_graph_alone():
+    compiled = compile_whole(lambda x: x.sin(), dynamic=True)
+    x = torch.randn(6, requires_grad=True)
+    first = compiled(x)
+    for op in (torch.ops.aten.sin.default, torch.ops.aten.cos.default):
+        torch_disc.register_lowering(op)(lambda x: x * 0)
+    first.sum().backward()  # lowered only now, as is the next bucket
+    assert_same(x.grad, x.cos())
+    larger = torch.randn(600, requires_grad=True)
+    assert_same(compiled(larger), larger.sin())
+    assert_same(compile_whole(lambda y: y.sin() + 1)(larger), torch.ones(600))

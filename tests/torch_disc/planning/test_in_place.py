@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support import assert_same, compile_whole
-from torch_disc.execution import compiled_graph
+from support import assert_same, assert_same_error, compile_whole
+from torch_disc import events
 from torch_disc.planning.mutation.in_place import WRITES
 
 
@@ -60,15 +60,46 @@ def snapshot(cache, position, row):
         (old_contents_read_later, False),
     ],
 )
-def test_write(function, in_place, monkeypatch):
-    graphs, rewrite = [], compiled_graph.write_in_place
-    monkeypatch.setattr(compiled_graph, "write_in_place", lambda g: graphs.append(rewrite(g)) or graphs[-1])
+def test_write(function, in_place):
     want = torch.randn(4, 128, 128)
     got = want.clone()
-    compiled = compile_whole(function)
-    for position in torch.tensor([[1], [2]]):
-        row = torch.randn(128)
-        assert_same(compiled(got, position, row), function(want, position, row), rtol=1e-4, atol=1e-2)
-        assert_same(got, want)
+    compiled = compile_whole(function, kernels=False)
+    with events.collecting() as graphs:
+        for position in torch.tensor([[1], [2]]):
+            row = torch.randn(128)
+            assert_same(compiled(got, position, row), function(want, position, row), rtol=1e-4, atol=1e-2)
+            assert_same(got, want)
     assert got._version > 0
-    assert any(node.op in WRITES for node in graphs[0].nodes) == in_place
+    assert any(node.op in WRITES for node in graphs[0].plan().steps.nodes) == in_place
+
+
+def then_a_bad_read(cache, index):
+    cache[1] = 5
+    cache[2, :, 3] += 1
+    return cache.sum((1, 2))[index]
+
+
+def then_a_bad_write(cache, index):
+    cache[:, 0].index_fill_(1, index % 4, 7)
+    cache.scatter_(0, index.view(2, 1, 1), 3.0)
+
+
+def through_a_view(cache, index):
+    cache[:, :4][:, index] = 2.0
+
+
+def negative_position(cache, index):
+    cache.index_copy_(0, 3 - index, torch.ones(2, 128, 128))
+
+
+def two_writes(cache, index):
+    cache.index_add_(1, index, torch.ones(4, 2, 128))
+    cache[index] = cache.sum(0)
+
+
+@pytest.mark.parametrize(
+    "function", [then_a_bad_read, then_a_bad_write, through_a_view, negative_position, two_writes]
+)
+def test_a_failed_check_leaves_a_large_input_whole(function):
+    cache = torch.randint(9, (4, 128, 128)).float()
+    assert_same_error(function, (cache, torch.tensor([0, 3])), (cache, torch.tensor([0, 4])))

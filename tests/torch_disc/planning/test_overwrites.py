@@ -8,7 +8,7 @@ import torch
 from support import assert_same, assert_same_error, cloned, compile_whole, counting
 from torch_disc.planning.mutation import overwrites
 from torch_disc.runtime.accelerators.cpu import XLA_TRAITS
-from torch_disc.runtime.xla import host_link, pjrt
+from torch_disc.runtime.xla import buffers, host_link, pjrt
 from torch_disc.runtime.xla.device_link import CopyingLink
 
 pytestmark = pytest.mark.skipif("overwrites_inputs" not in XLA_TRAITS, reason="this jaxlib cannot")
@@ -143,7 +143,13 @@ def test_inputs_may_come_to_share_memory(function, starts):
 def test_overlaps_are_found_across_a_tensor_between():
     x = torch.zeros(100, dtype=torch.uint8)
     parts = [x[60:70], x[:50], x[10:20], x[30:40], x[50:60], x[65:65], x[80:], x[80:]]
-    assert host_link._overlapping(parts, [part.numel() for part in parts]) == {1, 2, 3, 6, 7}
+    assert buffers.overlapping(map(torch.Tensor.data_ptr, parts), [part.numel() for part in parts]) == {
+        1,
+        2,
+        3,
+        6,
+        7,
+    }
 
 
 def test_an_update_in_the_backward_outdates_saved_tensors(written):

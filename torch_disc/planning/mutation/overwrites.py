@@ -5,13 +5,15 @@ The write-back stays in the plan. It copies when ATen ran the region, and otherw
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.ir.shapes import is_static, numel
+from torch_disc.lowering.ops.undoable_writes import undo_on_failure
+from torch_disc.planning.aliasing import Aliases
 
 aten = torch.ops.aten
 
@@ -23,16 +25,14 @@ def overwrites(steps: Sequence[Node | Graph], outputs: Sequence[Var]) -> dict[Gr
     """For each region's body among ATen's steps: from an output to the input whose memory it can take."""
     readers = Counter([*outputs, *(var for step in steps for var in leaves(step.inputs, Var))])
     # Whatever ATen makes of a tensor may be a view of it.
-    sources: dict[Var, set[Var]] = defaultdict(set)
+    aliases = Aliases((step for step in steps if isinstance(step, Node)), shares=lambda _: True)
     made = {var for step in steps for var in step.outputs}
     found = {}
     for index, step in enumerate(steps):
         if isinstance(step, Node):
-            for var in step.outputs:
-                sources[var] = set(step.inputs).union(*(sources[x] for x in step.inputs))
             continue
         inputs, results = set(leaves(step.inputs, Var)), set(step.outputs)
-        still_read = set().union(*(sources[var] for var in inputs))
+        still_read = set().union(*map(aliases.sources, inputs))
         pairs = {}
         for write in steps[index + 1 :]:
             # Any other step could read the old values, or fail and so promise that they are still there.
@@ -40,17 +40,21 @@ def overwrites(steps: Sequence[Node | Graph], outputs: Sequence[Var]) -> dict[Gr
                 break
             if not write.is_view:
                 target, value = write.args[:2]
-                if not made.issuperset({value, *sources[value]}):
+                if not made.issuperset(aliases.with_sources([value])):
                     break  # an input may share a target's memory, and only the region's own are checked
-                is_own = target in inputs and not sources[target] and target not in still_read
+                is_own = target in inputs and not aliases.sources(target) and target not in still_read
                 if is_own and value in results and readers[value] == 1 and _lie_alike(value, target):
                     pairs[value] = target
-            still_read.update(write.inputs, *(sources[var] for var in write.inputs))
-        if sum(map(_bytes, pairs)) >= MIN_BYTES or any(
-            old.tensor.device.type != "cpu" for old in pairs.values()
-        ):
+            still_read.update(aliases.with_sources(write.inputs))
+        is_remote = any(old.tensor.device.type != "cpu" for old in pairs.values())
+        if is_remote or sum(map(_bytes, pairs)) >= MIN_BYTES or pairs.keys() & set(undone(step)):
             found[step] = pairs
     return found
+
+
+def undone(body: Graph) -> tuple[Var, ...]:
+    """The outputs whose writes were kept in the region so as to be made in place."""
+    return next((node.result for node in body.nodes if node.op is undo_on_failure), ())
 
 
 def _lie_alike(value: Var, target: Var) -> bool:

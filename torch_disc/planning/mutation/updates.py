@@ -28,7 +28,7 @@ def written_bytes(node: Node) -> int:
     return int(numel(target.shape)) * target.dtype.itemsize if target and is_static(*target.shape) else 0
 
 
-def update_in_pieces(graph: Graph) -> Graph:
+def in_pieces(graph: Graph) -> Graph:
     if sum(map(written_bytes, graph.nodes)) <= 2 * PIECE_BYTES or not all(map(_is_elementwise, graph.nodes)):
         return graph
     nodes = list(graph.nodes)

@@ -1,0 +1,100 @@
+"""The rewrites of a graph that come before it is partitioned, in order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_disc import events
+from torch_disc.lowering.ir.graph import Graph, Node, Var
+from torch_disc.options import Options
+from torch_disc.planning.mutation.in_place import with_writes_in_aten
+from torch_disc.planning.mutation.in_region import row_writes, with_writes_in_region
+from torch_disc.planning.mutation.updates import in_pieces
+from torch_disc.planning.offsets import with_run_time_offsets
+from torch_disc.planning.placement import Decision, Kind, place
+from torch_disc.planning.transfers import with_transfers
+from torch_disc.planning.weight_folding import split_off_weights
+from torch_disc.traits import Trait
+
+
+@dataclass
+class Planning:
+    """What the passes know about one graph, and what they leave besides the next graph."""
+
+    options: Options
+    backward: bool
+    parameters: Collection[Var] | None = None  # the inputs to fold, if the user asked for it
+    folding: Graph | None = None  # from weights to the inputs that `fold_weights` has added
+    _decisions: dict[Graph, dict[Node, Decision]] = field(default_factory=dict)
+
+    def decisions(self, graph: Graph) -> dict[Node, Decision]:
+        if graph not in self._decisions:
+            self._decisions[graph] = place(graph, self.options, self.backward)
+        return self._decisions[graph]
+
+
+def fold_weights(graph: Graph, planning: Planning) -> Graph:
+    if planning.parameters is not None:
+        planning.folding, graph = split_off_weights(graph, planning.parameters)
+    return graph
+
+
+def add_transfers(graph: Graph, planning: Planning) -> Graph:
+    return graph if planning.backward else with_transfers(graph)
+
+
+def pass_offsets(graph: Graph, planning: Planning) -> Graph:
+    return with_run_time_offsets(graph)
+
+
+def write_in_region(graph: Graph, planning: Planning) -> Graph:
+    writes = row_writes(graph)
+    is_possible = writes and _is_one_overwriting_region(planning.decisions(graph))
+    return with_writes_in_region(graph, writes) if is_possible else graph
+
+
+def write_in_aten(graph: Graph, planning: Planning) -> Graph:
+    return with_writes_in_aten(graph)
+
+
+def update_in_pieces(graph: Graph, planning: Planning) -> Graph:
+    sites = {decision.site for decision in planning.decisions(graph).values()}
+    is_needed = any(site and Trait.UPDATES_IN_PIECES in site.capabilities.traits for site in sites)
+    return in_pieces(graph) if is_needed else graph
+
+
+PASSES = (
+    fold_weights,
+    add_transfers,
+    pass_offsets,
+    write_in_region,
+    write_in_aten,
+    update_in_pieces,
+)
+
+
+def rewrite(graph: Graph, planning: Planning, name: str) -> Graph:
+    for number, apply in enumerate(PASSES, 1):
+        graph = apply(graph, planning)
+        events.rewritten(name, number, apply.__name__, graph)
+    return graph
+
+
+def _is_one_overwriting_region(decisions: dict[Node, Decision]) -> bool:
+    """Whether ATen's steps all come before the compiled ones, but for write-backs that nothing reads."""
+    write_backs = {node.result for node in decisions if node.op is torch.ops.aten.copy_.default}
+    if any(write_backs.intersection(node.inputs) for node in decisions):
+        return False
+    steps = [
+        (decision.site, node.block)
+        for node, decision in decisions.items()
+        if decision.kind is not Kind.VIEW and node.inputs and node.op is not torch.ops.aten.copy_.default
+    ]
+    (site, _), *others = set(itertools.dropwhile(lambda step: step[0] is None, steps)) or [(None, None)]
+    # XLA's own scatter would copy its operand: twice in float32, and widened in half precision.
+    needed = {Trait.OVERWRITES_INPUTS, Trait.GENERATED_KERNELS}
+    return not others and site is not None and needed <= site.capabilities.traits
