@@ -1,4 +1,4 @@
-"""Edits of a finished module, for export. Nothing here needs the rules, torch or sympy."""
+"""Edits of a finished module, for export. Nothing here needs the rules or sympy."""
 
 from __future__ import annotations
 
@@ -12,12 +12,29 @@ from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.errors import CompileError
 from torch_disc.lowering.ir.context import mlir_context
+from torch_disc.lowering.ir.dtypes import ELEMENTS
+from torch_disc.specs import Program, TensorSpec
 
 
 def plain_text(module: str | bytes) -> str:
     """Text or bytecode, as text with no source locations."""
     with _editing():
         return ir.Module.parse(module).operation.get_asm()
+
+
+def checked_text(module: bytes, outline: Program) -> str:
+    """Static bytecode as text, if its signature is the outline's. Any other would be misread."""
+    with _editing():
+        parsed = ir.Module.parse(module)
+        signature = ir.TypeAttr(_main(parsed).attributes["function_type"]).value
+        sides = ("input", signature.inputs, outline.inputs), ("output", signature.results, outline.outputs)
+        for side, types, specs in sides:
+            if len(types) != len(specs):
+                raise ValueError(f"it has {len(types)} {side}s, and not {len(specs)}")
+            for number, (found, stated) in enumerate(zip(map(str, types), map(_type, specs), strict=True)):
+                if found != stated:
+                    raise ValueError(f"its {side} {number} is a {found}, and not a {stated}")
+        return parsed.operation.get_asm()
 
 
 def with_input_shapes(artifact: bytes, shapes: Sequence[Sequence[int]], integers: Mapping[int, int]) -> str:
@@ -59,10 +76,15 @@ def _editing() -> Iterator[None]:
     try:
         with mlir_context(), ir.Location.unknown():
             yield
-    except (ir.MLIRError, ValueError) as error:
+    except (ir.MLIRError, KeyError, ValueError) as error:
         raise CompileError(
             f"The stored StableHLO is invalid, or does not match its header: {error}"
         ) from error
+
+
+def _type(spec: TensorSpec) -> str:
+    element = ELEMENTS[spec.dtype][0] if spec.dtype in ELEMENTS else spec.dtype
+    return f"tensor<{''.join(f'{size}x' for size in spec.shape)}{element}>"
 
 
 def _deserialize(artifact: bytes) -> ir.Module:

@@ -1,4 +1,4 @@
-"""The file that holds an exported model or a reproducer: a JSON header, then aligned blocks of bytes.
+"""The file that holds an exported model or a reproducer: a JSON header in an envelope, then blocks.
 
 docs/export.md gives the layout, which every later release must go on reading.
 """
@@ -14,21 +14,25 @@ import secrets
 import stat
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 
 from torch_disc.errors import DiscError
-from torch_disc.runtime.formats.container import FormatError
+from torch_disc.runtime.formats.encoding import to_json
+from torch_disc.runtime.formats.envelope import CHECKSUM_SIZE, START, Envelope, FormatError, parse_header
 
 MAGIC = b"\x89DISCX\r\n"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 MAX_HEADER_BYTES = 64 * 1024**2
+READ_BYTES = 1024**2  # what is hashed while the processor's cache still holds it
 
-_PREAMBLE = struct.Struct("<8sIQ")  # the magic, the version, the header's length
-_CHECKSUM_SIZE = hashlib.sha256().digest_size
+_ENVELOPE = Envelope(MAGIC, VERSION, "it is not a file that torch-disc exported, or its start is damaged")
+_LENGTH = struct.Struct("<Q")  # of the header
 
 StrPath = str | os.PathLike[str]
 
@@ -36,7 +40,7 @@ StrPath = str | os.PathLike[str]
 def to_block(data: bytes | torch.Tensor) -> torch.Tensor:
     """A block is a flat uint8 tensor on the CPU. A tensor's holds its elements in row-major order."""
     if isinstance(data, bytes):
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
     dense = data.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
@@ -54,13 +58,14 @@ def to_tensor(block: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> 
 
 
 def write(path: StrPath, kind: str, content: Mapping[str, Any], blocks: Sequence[torch.Tensor]) -> None:
-    table = [{"size": block.numel(), "sha256": _checksum(block)} for block in blocks]
-    header = json.dumps({"kind": kind, "content": content, "blocks": table}, default=_dtype_name).encode()
+    table = [
+        {"size": block.numel(), "sha256": hashlib.sha256(block.numpy().data).hexdigest()} for block in blocks
+    ]
+    header = json.dumps(to_json({"kind": kind, "content": content, "blocks": table})).encode()
     if len(header) > MAX_HEADER_BYTES:
         raise DiscError(f"The description of this {kind} takes {len(header)} bytes, which no file can hold.")
-    head = _PREAMBLE.pack(MAGIC, VERSION, len(header)) + header
     with replacing(path) as file:
-        file.write(head + hashlib.sha256(head).digest())
+        file.write(_ENVELOPE.seal(_LENGTH.pack(len(header)), header))
         for block in blocks:
             file.write(bytes(-file.tell() % ALIGNMENT))
             file.write(block.numpy().data)
@@ -104,52 +109,35 @@ def reading(path: StrPath, kind: str) -> Iterator[tuple[dict[str, Any], list[tor
 
 
 def _read_header(file: BinaryIO) -> dict[str, Any]:
-    preamble = file.read(_PREAMBLE.size)
-    if len(preamble) < _PREAMBLE.size or not preamble.startswith(MAGIC):
-        raise FormatError("it is not a file that torch-disc exported, or its start is damaged")
-    _, version, length = _PREAMBLE.unpack(preamble)
-    if version != VERSION:
-        advice = "Upgrade torch-disc to read this newer format" if version > VERSION else "It is damaged"
-        raise FormatError(f"it has format version {version}, and this release reads {VERSION}. {advice}")
-    if length > min(MAX_HEADER_BYTES, _remaining(file)):
-        raise FormatError(f"it is damaged or cut short: its header claims to be {length} bytes long")
-    text = file.read(length)
-    if hashlib.sha256(preamble + text).digest() != file.read(_CHECKSUM_SIZE):
-        raise FormatError("it is damaged: its header's checksum does not match")
-    return json.loads(text)
+    start = file.read(START.size + _LENGTH.size)
+    _ENVELOPE.check_start(start)
+    length = int.from_bytes(start[START.size :], "little")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(f"it is damaged: its header claims to be {length} bytes long")
+    return parse_header(bytes(_ENVELOPE.open(start + file.read(length + CHECKSUM_SIZE))[_LENGTH.size :]))
 
 
 def _read_blocks(file: BinaryIO, table: Sequence[Mapping[str, Any]]) -> list[torch.Tensor]:
-    end = file.tell()
+    ends = [file.tell()]
     for entry in table:
         if type(entry["size"]) is not int or entry["size"] < 0:
             raise FormatError(f"it lists a block of {entry['size']!r} bytes")
-        end += -end % ALIGNMENT + entry["size"]
-    if (length := file.tell() + _remaining(file)) != end:
-        raise FormatError(f"it is damaged or cut short: it has {length} bytes instead of {end}")
+        ends.append(ends[-1] + -ends[-1] % ALIGNMENT + entry["size"])
+    if (length := os.fstat(file.fileno()).st_size) != ends[-1]:
+        raise FormatError(f"it is damaged or cut short: it has {length} bytes instead of {ends[-1]}")
 
-    blocks = []
-    for number, entry in enumerate(table):
-        gap = file.read(-file.tell() % ALIGNMENT)
-        # Read and not mapped, so that a model outlives whatever later happens to its file.
-        with torch.inference_mode(False):
-            block = torch.empty(entry["size"], dtype=torch.uint8, device="cpu")
-        file.readinto(block.numpy())  # type: ignore[attr-defined]
-        if any(gap) or _checksum(block) != entry["sha256"]:
+    def read(number: int) -> torch.Tensor:
+        """Read and not mapped, so that a model outlives whatever later happens to its file."""
+        gap = os.pread(file.fileno(), -ends[number] % ALIGNMENT, ends[number])
+        block = torch.empty(table[number]["size"], dtype=torch.uint8, device="cpu")
+        memory, checksum = block.numpy().data, hashlib.sha256()
+        for offset in range(0, len(memory), READ_BYTES):
+            piece = memory[offset : offset + READ_BYTES]
+            os.preadv(file.fileno(), [piece], ends[number] + len(gap) + offset)
+            checksum.update(piece)
+        if any(gap) or checksum.hexdigest() != table[number]["sha256"]:
             raise FormatError(f"it is damaged: the checksum of block {number} does not match")
-        blocks.append(block)
-    return blocks
+        return block
 
-
-def _checksum(block: torch.Tensor) -> str:
-    return hashlib.sha256(block.numpy().data).hexdigest()
-
-
-def _remaining(file: BinaryIO) -> int:
-    return os.fstat(file.fileno()).st_size - file.tell()
-
-
-def _dtype_name(value: object) -> str:
-    if not isinstance(value, torch.dtype):
-        raise TypeError(f"A {type(value).__name__} cannot be stored as JSON.")
-    return str(value).removeprefix("torch.")
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(read, range(len(table))))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_disc.runtime.formats.container import FormatError
+from torch_disc.runtime.formats.envelope import FormatError
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ def to_json(value: Any) -> Any:
         return value
     if isinstance(value, (tuple, list)):
         return [to_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, frozenset):
         return sorted(map(to_json, value))
     if isinstance(value, (torch.dtype, torch.device)):
@@ -42,7 +44,7 @@ def from_json(cls: type[T], data: Any) -> T:
 
 def _decode(hint: Any, data: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
         if data is None and types.NoneType in arguments:
             return None
         (present,) = set(arguments) - {types.NoneType}

@@ -1,49 +1,38 @@
-"""Writes a model as one StableHLO module with its weights."""
+"""Writes a model to one file: a portable module, its weights, and code for this kind of machine."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
+import logging
 import os
-import re
-import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
-from torch_disc import __version__, events
-from torch_disc.errors import ConfigurationError, UnsupportedError
-from torch_disc.exporting import programs, trees
-from torch_disc.exporting.formulas import spell_out
-from torch_disc.exporting.manifest import KIND, Executable, Failure, Input, Manifest, Output
-from torch_disc.exporting.tracing import Dimensions, formula, trace
-from torch_disc.lowering.frontend import generator
-from torch_disc.lowering.frontend.importer import import_graph
-from torch_disc.lowering.hlo.builder import Sizes
-from torch_disc.lowering.ir.boundary import row_major
-from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
-from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size
-from torch_disc.lowering.module import lower
-from torch_disc.lowering.registry import why_unsupported
+from torch_disc import events
+from torch_disc.errors import CompileError, ConfigurationError, DiscWarning, UnsupportedError
+from torch_disc.exporting import programs, signature, stored_code, stored_graph, tracing
+from torch_disc.exporting.contents import Contents
+from torch_disc.exporting.formulas import evaluate, symbols_in
+from torch_disc.exporting.graph_programs import GraphPrograms
+from torch_disc.exporting.manifest import Executable, Manifest, Ranges, check
+from torch_disc.exporting.model import Model
+from torch_disc.lowering.ir.graph import Graph
 from torch_disc.runtime import cache
-from torch_disc.runtime.accelerators import Accelerator, accelerator_for
-from torch_disc.runtime.formats import archive
-from torch_disc.runtime.formats.encoding import to_json
-from torch_disc.specs import Capabilities, Program
-from torch_disc.torch_private.tensors import pytree
-from torch_disc.traits import Defect
+from torch_disc.runtime.formats.archive import StrPath
+from torch_disc.runtime.formats.envelope import FormatError
 
-aten = torch.ops.aten
-CPU = torch.device("cpu")
+log = logging.getLogger(__name__)
+
+MAX_EXECUTABLES = 64
 
 
 def export(
-    module: Callable[..., Any],
-    args: Sequence[Any],
-    path: archive.StrPath,
+    module: Callable[..., Any] | ExportedProgram,
+    args: Sequence[Any] | StrPath | None = None,
+    path: StrPath | None = None,
     dynamic_shapes: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
@@ -51,235 +40,93 @@ def export(
     """Write `module` to one file, which `torch_disc.load` runs without the module's source.
 
     `args` and `kwargs` are example inputs, and `dynamic_shapes` is as in `torch.export.export`.
+    An `ExportedProgram` has all three already: `export(program, path)`.
     """
-    if not isinstance(args, tuple | list):
+    is_program = isinstance(module, ExportedProgram)
+    if is_program and path is None:
+        args, path = None, args
+    if not isinstance(args, tuple | list) and not (is_program and args is None):
         raise ConfigurationError(f"args is a {type(args).__name__}. Give a tuple of inputs, such as (x,).")
     if not isinstance(path, str | os.PathLike):
         raise ConfigurationError(f"path is a {type(path).__name__}. Give the name of the file to write.")
-    module, args, kwargs = _as_module(module), tuple(args), dict(kwargs or {})
-    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection, which knows tensors by their identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    positional = _positional_names(module, len(args))
-    examples = {**dict(zip(positional, args, strict=False)), **kwargs}
-    model = _Model(trace(module, args, kwargs, dynamic_shapes), examples, dynamic_shapes)
-
-    accelerator, device = model.accelerator, model.device
-    lowered = model.lower()
-    stablehlo = programs.serialize(lowered.stablehlo)
-    manifest = model.manifest(lowered, positional, model.add_block(stablehlo))
-
-    # From the stored module, as any other machine will: what cannot be specialized fails here.
-    compiler = accelerator.compiler(programs.compiler_name(accelerator), device)
-    with events.building(os.path.basename(path)) as build:
-        build.lowered(programs.specialize(manifest, stablehlo, manifest.example, device))
-        artifact = cache.artifact_for(build.program, compiler)
-    executable = Executable(model.add_block(artifact.binary), to_json(artifact.target))
-    manifest = dataclasses.replace(manifest, executables=(executable,))
-    archive.write(path, KIND, dataclasses.asdict(manifest), model.blocks)
-
-
-class _Model:
-    """Sorts a trace's inputs and outputs into the file's. The module takes the arguments' tensors first."""
-
-    def __init__(self, program: ExportedProgram, examples: Mapping[str, Any], dynamic_shapes: Any) -> None:
-        self.program = program
-        self.graph = import_graph(program.graph_module)
-        self.blocks: list[torch.Tensor] = []
-        self.inputs: dict[Var, tuple[str, str, int]] = {}  # each with its role, name and index
-        self.outputs: list[tuple[Var, Var | None]] = []  # each with the input that it updates
-
-        self.leaves: list[tuple[Any, Any]] = []  # of the arguments: the traced value and the example
-        self.paths: list[str] = []  # of the leaves
-
-        self.nodes, asserted = self._without_bookkeeping()
-        self.device = next((var.type.device for var in leaves(self.graph.outputs, Var) if var.type), CPU)
-        self.accelerator = _accelerator(self.device)
-        self.capabilities = portable_capabilities(self.accelerator)
-        self._refuse_unsupported()
-        self.arguments = self._add_arguments(examples)
-        self.dimensions = Dimensions(program, self.leaves, dynamic_shapes)
-        self.conditions = self.dimensions.conditions(asserted)
-        self.result = self._add_outputs()
-        self._add_weights()
-        for node in self.graph.nodes:
-            if node.op is generator.seed:
-                self.inputs[node.result] = ("seed", "seed", 0)
-
-    def _without_bookkeeping(self) -> tuple[list[Node], list[Any]]:
-        """The nodes that compute, and the conditions that others assert."""
-        asserts = [node for node in self.graph.nodes if node.op is aten._assert_scalar.default]
-        nodes = [node for node in self.graph.nodes if node not in asserts and node.op is not generator.seed]
-        return nodes, [node.args[0] for node in asserts]
-
-    def _refuse_unsupported(self) -> None:
-        refused: dict[str, str] = {}
-        for node in self.nodes:
-            if reason := why_unsupported(node, self.capabilities):
-                refused.setdefault(node.name, f"{node.name} {reason} ({node.where}).")
-        if refused:
-            advice = (
-                "An exported model has no PyTorch to fall back to. Change the model, or register a lowering"
-            )
-            raise UnsupportedError("\n".join([*refused.values(), f"{advice}: docs/extending.md."]))
-
-    def _add_arguments(self, examples: Mapping[str, Any]) -> dict[str, trees.Tree]:
-        specs = zip(self.program.graph_signature.input_specs, self.graph.inputs, strict=True)
-        traced = (value for spec, value in specs if spec.kind is InputKind.USER_INPUT)
-
-        def leaf(example: Any, path: str) -> trees.Tree:
-            value, index = next(traced), len(self.leaves)
-            if not isinstance(value, Size) and not isinstance(example, torch.Tensor):
-                return trees.constant(example, path)
-            self.leaves.append((value, example))
-            self.paths.append(path)
-            if isinstance(value, Size):
-                return {"kind": "number", "formula": formula(value)}
-            self.inputs[_dense(value, path)] = ("argument", path, index)
-            return {"kind": "tensor", "index": index}
-
-        return {name: trees.describe(example, name, leaf) for name, example in examples.items()}
-
-    def _add_outputs(self) -> trees.Tree:
-        signature = self.program.graph_signature
-        specs = zip(signature.input_specs, self.graph.inputs, strict=True)
-        by_name = {(spec.target is None, spec.target or spec.arg.name): value for spec, value in specs}
-        returned, fakes, updates = [], [], []
-        results = zip(
-            signature.output_specs, self.graph.outputs, self.program.graph.output_node().args[0], strict=True
+    examples = tuple(args or ()), dict(kwargs or {})
+    if not isinstance(module, ExportedProgram):
+        model = Model(tracing.trace(module, *examples, dynamic_shapes))
+    elif dynamic_shapes is not None:
+        raise ConfigurationError(
+            "An ExportedProgram is traced already. Give dynamic_shapes to torch.export.export."
         )
-        for spec, value, node in results:
-            if spec.kind is OutputKind.USER_OUTPUT:
-                returned.append(value)
-                fakes.append(node.meta["val"] if isinstance(node, torch.fx.Node) else node)
-            elif spec.kind is not OutputKind.TOKEN:  # its op has no lowering, which makes a better error
-                updates.append((value, by_name[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target]))
-        traced = iter(returned)
+    else:
+        model = Model(tracing.adopt(module))
 
-        def leaf(fake: Any, path: str) -> trees.Tree:
-            value = next(traced)
-            if isinstance(value, Size):
-                return {"kind": "number", "formula": self.dimensions.formula(value)}
-            if not isinstance(fake, torch.Tensor):
-                return trees.constant(fake if isinstance(value, Var) else value, path)
-            self.outputs.append((_dense(value, path), None))
-            return {"kind": "tensor", "index": len(self.outputs) - 1}
+    graph = model.whole_graph()
+    manifest = portable_contents(model, graph).manifest
+    sizes = manifest.example
+    if is_program and any(examples):
+        sizes = signature.measure(manifest, signature.bind(manifest, *examples), model.device)
+    graph, block = _store_graph(model, graph)
+    executables = tuple(_compile(model, manifest, graph, tuple(sizes.values())))
+    manifest = dataclasses.replace(manifest, graph=block, executables=executables, checked=manifest.digest())
+    Contents(manifest, model.blocks).write(path)
 
-        result = trees.describe(pytree.tree_unflatten(fakes, self.program.call_spec.out_spec), "result", leaf)
-        self.outputs += updates
-        if not self.outputs:
-            raise UnsupportedError("Cannot export a model that neither returns nor changes a tensor.")
-        return result
 
-    def _add_weights(self) -> None:
-        """Parameters, buffers and constants. The unused are left out, and the tied are stored once."""
-        used = {var for node in self.nodes for var in node.inputs}.union(*self.outputs)
-        changed = {target for _, target in self.outputs}
-        tensors = {**self.program.constants, **self.program.state_dict}
-        blocks: dict[Hashable, int] = {}
-        owners: dict[int, list[tuple[Var, str]]] = {}
-        for spec, var in zip(self.program.graph_signature.input_specs, self.graph.inputs, strict=True):
-            if spec.target is None or var not in used or var.type is None:
-                continue
-            x: Any = tensors[spec.target]
-            identity = (x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg())
-            if identity not in blocks:
-                blocks[identity] = self.add_block(x)
-            self.inputs[var] = ("weight", spec.target, blocks[identity])
-            owners.setdefault(x.untyped_storage().data_ptr(), []).append((var, spec.target))
-        for address, sharing in owners.items():
-            if address and len(sharing) > 1 and any(var in changed for var, _ in sharing):
-                names = " and ".join(name for _, name in sharing)
-                raise UnsupportedError(f"Cannot export: {names} share memory, which the model changes.")
+def portable_contents(model: Model, graph: Graph) -> Contents:
+    """The module and the weights. What no other machine could read or specialize fails here."""
+    lowered = model.lower(graph)
+    module = programs.serialize(lowered.stablehlo)
+    manifest = model.manifest(lowered, model.add_block(module))
+    try:
+        check(manifest, len(model.blocks))
+    except FormatError as error:
+        raise UnsupportedError(f"Cannot export this model, since {error}.") from error
+    programs.specialize(manifest, module, manifest.example, model.device)
+    return Contents(manifest, model.blocks)
 
-    def add_block(self, data: bytes | torch.Tensor) -> int:
-        self.blocks.append(archive.to_block(data))
-        return len(self.blocks) - 1
 
-    def lower(self) -> Program:
-        inputs = (*self.inputs, *map(Size, self.dimensions.symbols))
-        graph = Graph(inputs, tuple(self.nodes), tuple(var for var, _ in self.outputs), self.graph.constants)
+def _store_graph(model: Model, graph: Graph) -> tuple[Graph, int | None]:
+    """The graph as a reader will see it, and its block."""
+    try:
+        data = stored_graph.encode(graph)
+        return stored_graph.decode(data), model.add_block(data)
+    except stored_graph.Unfit as reason:
+        log.info("Other machines will compile each size from the portable module, since %s.", reason)
+        return graph, None
+
+
+def _compile(
+    model: Model, manifest: Manifest, graph: Graph, example: tuple[int, ...]
+) -> Iterator[Executable]:
+    """An executable for the example's sizes, and one for each bucket of the declared range."""
+    name = programs.compiler_name(model.accelerator)
+    compiler = model.accelerator.compiler(name, model.device)
+    lowering = GraphPrograms(graph, manifest, model.accelerator.capabilities(name), model.device)
+    wanted = [ranges for ranges in lowering.declared() if _may_occur(ranges, manifest)]
+    if len(wanted) > MAX_EXECUTABLES:
+        _warn(f"its {len(wanted)} buckets are more than {MAX_EXECUTABLES}. Give each Dim a smaller max.")
+    failures = []
+    for ranges in dict.fromkeys([lowering.exact(example), *wanted[:MAX_EXECUTABLES]]):
         try:
-            return lower(row_major(graph), Sizes(unbounded=True), self.capabilities, self.device)
-        except NeedsStaticSizes as need:
-            culprit = next(iter(getattr(need, "__notes__", ())), "The model")
-            names = {s.name: s.describe(self.paths[s.leaf]) for s in self.dimensions.symbols.values()}
-            raise UnsupportedError(
-                f"{culprit} needs {spell_out(str(need), names)} at export. Leave it out of dynamic_shapes."
-            ) from None
-
-    def manifest(self, lowered: Program, positional: Sequence[str], block: int) -> Manifest:
-        def shape(var: Var) -> tuple[str, ...]:
-            return tuple(map(self.dimensions.formula, var.tensor.shape))
-
-        symbols = tuple(self.dimensions.symbols.values())
-        names = [symbol.name for symbol in symbols]
-        positions: dict[Var | None, int] = {var: i for i, var in enumerate(self.inputs)}
-        return Manifest(
-            producer=f"torch-disc {__version__}, torch {torch.__version__}",
-            device=self.device.type,
-            module=block,
-            inputs=(
-                *(Input(var.tensor.dtype, shape(var), *origin) for var, origin in self.inputs.items()),
-                *(Input(torch.int64, (), "symbol", name, names.index(name)) for name in lowered.scalars),
-            ),
-            outputs=tuple(
-                Output(var.tensor.dtype, shape(var), positions.get(target)) for var, target in self.outputs
-            ),
-            # The folders of the author's machine are no part of a model.
-            failures=tuple(
-                Failure(check.exception, check.message, re.sub(r" at .*[/\\]", " at ", check.where))
-                for check in lowered.checks
-            ),
-            symbols=symbols,
-            conditions=self.conditions,
-            positional=tuple(positional),
-            arguments=self.arguments,
-            result=self.result,
-        )
+            with events.building("the export") as build:
+                build.lowered(lowering.program(ranges))
+                binary = cache.artifact_for(build.program, compiler).binary
+        except CompileError as error:
+            failures.append(f"the sizes {ranges} did not compile. {error}")
+            continue
+        block = model.add_block(stored_code.encode(build.program, binary, ranges))
+        yield Executable(block, stored_code.target(compiler), ranges)
+    if failures:
+        _warn(failures[0])
 
 
-def portable_capabilities(accelerator: Accelerator) -> Capabilities:
-    """The same on every machine: no form that suits one processor, and a way around every known defect."""
-    declared = accelerator.compilers[programs.compiler_name(accelerator)]
-    return Capabilities(declared.dtypes, missing=declared.missing, defects=frozenset(Defect))
+def _may_occur(ranges: Ranges, manifest: Manifest) -> bool:
+    """False if the sizes that these ranges fix already break a condition."""
+    fixed = {name: r[0] for name, r in zip(manifest.example, ranges, strict=True) if r and r[0] == r[1]}
+    return all(evaluate(text, fixed) for text in manifest.conditions if symbols_in(text) <= fixed.keys())
 
 
-def _accelerator(device: torch.device) -> Accelerator:
-    if (accelerator := accelerator_for(device)) is None:
-        raise UnsupportedError(f"Cannot export a model on {device}, which has no accelerator.")
-    return accelerator
-
-
-def _dense(var: Var, path: str) -> Var:
-    if var.type is None:
-        raise UnsupportedError(f"Cannot export {path}, which is not a plain dense tensor.")
-    return var
-
-
-def _as_module(model: Any) -> torch.nn.Module:
-    if isinstance(model, torch.nn.Module):
-        return getattr(model, "_orig_mod", model)  # the result of torch.compile
-    if not callable(model) or inspect.isbuiltin(model):
-        raise ConfigurationError(f"export takes a module or a function written in Python, not {model!r}.")
-    wrapper = torch.nn.Module()
-    wrapper.forward = _named_forward(model) if inspect.isfunction(model) else model
-    return wrapper
-
-
-def _named_forward(function: types.FunctionType) -> types.FunctionType:
-    """torch.export records the source lines of no function with another name."""
-    code = function.__code__.replace(co_name="forward")
-    twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
-    return twin
-
-
-def _positional_names(module: torch.nn.Module, given: int) -> list[str]:
-    names: list[str] = []
-    for parameter in inspect.signature(module.forward).parameters.values():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            names += [f"{parameter.name}[{i}]" for i in range(given - len(names))]
-        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            names.append(parameter.name)
-    return names
+def _warn(reason: str) -> None:
+    warnings.warn(
+        f"Some sizes of the loaded model will wait for the compiler, since {reason}",
+        DiscWarning,
+        stacklevel=4,
+    )

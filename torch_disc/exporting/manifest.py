@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from torch_disc.exporting import trees
-from torch_disc.exporting.formulas import evaluate
-from torch_disc.runtime.formats import archive
-from torch_disc.runtime.formats.container import FormatError
-from torch_disc.runtime.formats.encoding import from_json
+from torch_disc.exporting import formulas, trees
+from torch_disc.runtime.formats.encoding import to_json
+from torch_disc.runtime.formats.envelope import FormatError
 
 KIND = "model"
 ROLES = ("argument", "weight", "seed", "symbol")
+
+# For each symbol, the inclusive range of its values. None is any value.
+Ranges = tuple[tuple[int, int] | None, ...]
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Array:
     shape: tuple[str, ...]  # formulas
 
     def sizes(self, symbols: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(evaluate(size, symbols) for size in self.shape)
+        return tuple(formulas.size(size, symbols) for size in self.shape)
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class Executable:
-    """Machine code for the example's sizes."""
+    """Machine code for some ranges of sizes."""
 
     block: int
     target: dict  # only ever compared, so that its fields may change
+    sizes: Ranges = ()
 
 
 @dataclass(frozen=True)
@@ -93,51 +97,74 @@ class Manifest:
     arguments: dict  # a tree for each name: see `trees`
     result: dict  # a tree
     executables: tuple[Executable, ...] = ()
+    graph: int | None = None  # the block that holds the traced graph: see `stored_graph`
+    # What `digest` was when the header had been checked against the module, and the rest was built for it.
+    checked: str = ""
 
     @property
     def example(self) -> dict[str, int]:
         return {symbol.name: symbol.example for symbol in self.symbols}
 
+    @property
+    def tensors(self) -> list[Input]:
+        """The inputs but the symbols, which come last."""
+        return [entry for entry in self.inputs if entry.role != "symbol"]
 
-@dataclass(frozen=True)
-class Contents:
-    manifest: Manifest
-    module: bytes
-    weights: Mapping[int, torch.Tensor]  # by block
-    binaries: Sequence[bytes]  # one for each of the manifest's executables
+    def digest(self) -> str:
+        parts = (
+            self.device,
+            self.module,
+            self.inputs,
+            self.outputs,
+            self.failures,
+            self.symbols,
+            self.conditions,
+        )
+        return hashlib.sha256(json.dumps(to_json(parts)).encode()).hexdigest()
 
 
-def _check_references(manifest: Manifest) -> None:
-    """So that no call meets a part that is missing."""
+def check(manifest: Manifest, block_count: int) -> None:
+    """So that no call meets a part that is missing, or that contradicts another."""
+    inputs, outputs, symbols = manifest.inputs, manifest.outputs, manifest.symbols
     leaves = [leaf for tree in manifest.arguments.values() for leaf in trees.leaves(tree)]
     results = list(trees.leaves(manifest.result))
-    arguments = [entry for entry in manifest.inputs if entry.role == "argument"]
-    shapes = {entry.index: entry.shape for entry in arguments}
+    by_role = {role: [entry for entry in inputs if entry.role == role] for role in ROLES}
+    shapes = {entry.index: entry.shape for entry in by_role["argument"]}
+    weights = {(entry.index, entry.dtype, entry.shape) for entry in by_role["weight"]}
+    weight_blocks = {entry.index for entry in by_role["weight"]}
+    others = {manifest.module, manifest.graph, *(entry.block for entry in manifest.executables)} - {None}
+    updates = [(output, output.updates) for output in outputs if output.updates is not None]
+
+    def is_readable(s: Symbol) -> bool:
+        if s.scale < 1 or s.leaf not in range(len(leaves)):
+            return False
+        return leaves[s.leaf]["kind"] == "number" if s.axis is None else s.axis in range(len(shapes[s.leaf]))
+
+    def can_take(position: int, output: Output) -> bool:
+        if position not in range(len(inputs)) or inputs[position].role not in ("argument", "weight"):
+            return False
+        types = ((x.dtype, x.sizes(manifest.example)) for x in (inputs[position], output))
+        return len(set(types)) == 1
+
     sound = {
-        "roles": all(entry.role in ROLES for entry in manifest.inputs),
-        "arguments": [entry.index for entry in arguments]
+        "blocks": all(block in range(block_count) for block in weight_blocks | others),
+        "roles": all(entry.role in ROLES for entry in inputs)
+        and list(inputs) == manifest.tensors + by_role["symbol"],
+        "arguments": [entry.index for entry in by_role["argument"]]
         == [i for i, leaf in enumerate(leaves) if leaf["kind"] == "tensor"],
-        "symbols": all(
-            s.scale > 0
-            and (leaves[s.leaf]["kind"] == "number" if s.axis is None else 0 <= s.axis < len(shapes[s.leaf]))
-            for s in manifest.symbols
-        )
-        and all(0 <= x.index < len(manifest.symbols) for x in manifest.inputs if x.role == "symbol"),
-        "updates": all(x.updates in (None, *range(len(manifest.inputs))) for x in manifest.outputs),
-        "results": all(x["index"] in range(len(manifest.outputs)) for x in results if x["kind"] == "tensor"),
+        "weights": len(weights) == len(weight_blocks) and not weight_blocks & others,
+        "seeds": all((entry.dtype, entry.shape) == (torch.int32, ("2",)) for entry in by_role["seed"]),
+        "symbols": all(map(is_readable, symbols))
+        and len(manifest.example) == len(symbols)
+        and all((x.dtype, x.shape) == (torch.int64, ()) for x in by_role["symbol"])
+        and all(entry.index in range(len(symbols)) for entry in by_role["symbol"]),
+        "updates": all(can_take(position, output) for output, position in updates)
+        and len({position for _, position in updates}) == len(updates),
+        "executables": all(len(x.sizes) == len(symbols) for x in manifest.executables if manifest.checked),
+        "results": all(x["index"] in range(len(outputs)) for x in results if x["kind"] == "tensor"),
     }
     if faulty := [part for part, is_sound in sound.items() if not is_sound]:
         raise FormatError(f"its header has bad {' and '.join(faulty)}")
-
-
-def read(path: archive.StrPath) -> Contents:
-    with archive.reading(path, KIND) as (content, blocks):
-        manifest = from_json(Manifest, content)
-        _check_references(manifest)
-        weights = {
-            entry.index: archive.to_tensor(blocks[entry.index], entry.dtype, entry.sizes({}))
-            for entry in manifest.inputs
-            if entry.role == "weight"
-        }
-        binaries = [archive.to_bytes(blocks[entry.block]) for entry in manifest.executables]
-        return Contents(manifest, archive.to_bytes(blocks[manifest.module]), weights, binaries)
+    numbers = [leaf["formula"] for leaf in (*leaves, *results) if leaf["kind"] == "number"]
+    for formula in (*numbers, *manifest.conditions):
+        formulas.evaluate(formula, manifest.example)

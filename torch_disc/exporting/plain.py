@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from torch_disc.exporting import programs
-from torch_disc.exporting.manifest import Contents, Manifest
+from torch_disc.exporting.contents import Contents
+from torch_disc.exporting.manifest import Manifest
 from torch_disc.lowering import portable
 
 _ROLES = {
@@ -21,12 +22,13 @@ _ROLES = {
 
 def convert(contents: Contents, static: bool, inline: bool) -> tuple[str, dict[int, torch.Tensor]]:
     """The text, and the weights that are still its inputs, by position. Those that change always are."""
-    manifest, module = contents.manifest, contents.module
+    manifest, module = contents.manifest, contents.bytes(contents.manifest.module)
     if static:
         module = programs.serialize(
             programs.specialize(manifest, module, manifest.example, torch.device("cpu")).stablehlo
         )
-    weights = {i: contents.weights[x.index] for i, x in enumerate(manifest.inputs) if x.role == "weight"}
+    by_block = contents.weights()
+    weights = {i: by_block[x.index] for i, x in enumerate(manifest.inputs) if x.role == "weight"}
     changing = {output.updates for output in manifest.outputs}
     constants = {i: _bits(weight) for i, weight in weights.items() if inline and i not in changing}
     unused = {i for i, x in enumerate(manifest.inputs) if static and x.role == "symbol"}

@@ -1,4 +1,4 @@
-"""Makes a program for one set of sizes out of an exported module."""
+"""Makes a program for one set of sizes out of an export's portable module."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def compiler_name(accelerator: Accelerator) -> str:
 
 
 def outline(manifest: Manifest, module: bytes, symbols: Mapping[str, int], device: torch.device) -> Program:
-    """All of the program but its text, which is enough to find it in the cache or to load its code."""
+    """All of the program but its text, which is enough to find it in the cache."""
 
     def spec(array: Array) -> TensorSpec:
         return TensorSpec(array.dtype, array.sizes(symbols), device, tuple(range(len(array.shape))))
@@ -37,6 +37,7 @@ def outline(manifest: Manifest, module: bytes, symbols: Mapping[str, int], devic
         digest=digest.hexdigest(),
         inputs=tuple(map(spec, manifest.inputs)),
         outputs=tuple(map(spec, [*manifest.outputs, *status])),
+        scalars=tuple(manifest.symbols[x.index].name for x in manifest.inputs if x.role == "symbol"),
         checks=tuple(
             Check(failure.exception, failure.message, failure.where) for failure in manifest.failures
         ),
@@ -57,9 +58,8 @@ def specialize(
         problem = "One of its ops cannot take an empty input." if 0 in symbols.values() else ""
         detail = str(error).partition("\n")[0]
         raise CompileError(f"The model cannot be given these sizes. {problem} {detail}") from error
-    return dataclasses.replace(
-        outline(manifest, module, symbols, device), stablehlo=portable.plain_text(refined)
-    )
+    program = outline(manifest, module, symbols, device)
+    return dataclasses.replace(program, stablehlo=portable.checked_text(refined, program))
 
 
 def serialize(stablehlo: str) -> bytes:

@@ -2,39 +2,104 @@
 
 from __future__ import annotations
 
+import inspect
+import types
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
-from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch.export import ExportedProgram
 
-from torch_disc.errors import UnsupportedError
+from torch_disc.errors import ConfigurationError, UnsupportedError
 from torch_disc.exporting.formulas import evaluate
 from torch_disc.exporting.manifest import Symbol
-from torch_disc.lowering.frontend.decompositions import decompositions
 from torch_disc.lowering.frontend.generator import share_seeds
 from torch_disc.lowering.ir.graph import Var
 from torch_disc.lowering.ir.shapes import Size, symbols_of, to_sympy
-from torch_disc.runtime.formats.container import FormatError
+from torch_disc.lowering.tables import decompositions
+from torch_disc.runtime.formats.envelope import FormatError
+from torch_disc.torch_private.exported_programs import composite_decompositions
+from torch_disc.torch_private.modules import uncompiled
 from torch_disc.torch_private.symbolic import PythonPrinter
 from torch_disc.torch_private.tensors import pytree
+from torch_disc.torch_private.tracebacks import with_any_source_path
 
 
-def trace(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    """A functional ATen graph, decomposed as for torch.compile."""
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram  # a functional ATen graph, decomposed as for torch.compile
+    examples: Mapping[str, Any]  # by name, in the program's order
+    positional: Sequence[str]  # the names that may be given by position
+    dynamic_shapes: Any = None
+
+
+def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Trace:
+    module = _as_module(model)
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection, which knows tensors by their identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     # A tensor that is given twice would be traced as one input, and a view with its base's strides.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, dict(kwargs)))
-    # AOTAutograd expands the composite ops, while torch.export keeps those that the table lacks.
-    composite = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
-    with torch.no_grad():
-        program = torch.export.export(module, args, dict(kwargs), dynamic_shapes=dynamic_shapes, strict=False)
-        program = program.run_decompositions(composite | decompositions())
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
+    with torch.no_grad(), with_any_source_path():
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    positional = _positional_names(module, len(args))
+    examples = {**dict(zip(positional, args, strict=False)), **kwargs}
+    return Trace(_decomposed(program), examples, positional, dynamic_shapes)
+
+
+def adopt(program: ExportedProgram) -> Trace:
+    """A program that the user traced. It is left as it is."""
+    if program.graph_signature.backward_signature is not None:
+        raise UnsupportedError("Cannot export a program with a backward pass. Export the forward alone.")
+    if not program.example_inputs:
+        # Without them torch does not restore the conditions on sizes, when it traces the program again.
+        raise ConfigurationError(
+            "The program has no example inputs. Set its `example_inputs = args, kwargs`."
+        )
+    args, kwargs = program.example_inputs
+    signature = program.module_call_graph[0].signature
+    names = signature and signature.forward_arg_names
+    positional = (names or [f"args[{i}]" for i in range(len(args))])[: len(args)]
+    keywords = program.call_spec.in_spec.child(1).context
+    examples = {**dict(zip(positional, args, strict=True)), **{name: kwargs[name] for name in keywords}}
+    return Trace(_decomposed(program), examples, positional)
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    with torch.no_grad(), with_any_source_path():
+        program = program.run_decompositions(composite_decompositions() | decompositions())
     share_seeds(program.graph_module)
     return program
+
+
+def _as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return uncompiled(model)
+    if not callable(model) or inspect.isbuiltin(model):
+        raise ConfigurationError(f"export takes a module or a function written in Python, not {model!r}.")
+    wrapper = torch.nn.Module()
+    wrapper.forward = _named_forward(model) if inspect.isfunction(model) else model
+    return wrapper
+
+
+def _named_forward(function: types.FunctionType) -> types.FunctionType:
+    """torch.export records the source lines of no function with another name."""
+    code = function.__code__.replace(co_name="forward")
+    twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))
+    return twin
+
+
+def _positional_names(module: torch.nn.Module, given: int) -> list[str]:
+    names: list[str] = []
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}[{i}]" for i in range(given - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names
 
 
 def formula(number: Any) -> str:

@@ -5,24 +5,32 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import keyword
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch_disc.errors import DiscError, UnsupportedError
 from torch_disc.exporting.formulas import evaluate
+from torch_disc.runtime.formats.envelope import FormatError
 from torch_disc.torch_private.tensors import pytree
 
 Tree = dict[str, Any]
 Assemble = Callable[[Sequence[Any], Mapping[str, int]], Any]  # from the outputs and the symbols
 
-_FIELDS = {
-    "tensor": ("index",),
-    "number": ("formula",),
-    "constant": ("value",),
-    "dict": ("keys", "items"),
-    **dict.fromkeys(("tuple", "list"), ("items",)),
-    **dict.fromkeys(("namedtuple", "record"), ("keys", "items", "class", "absent")),
+MAX_DEPTH = 64
+
+_CONSTANTS = (type(None), bool, int, float, str)
+_FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "tensor": {"index": (int,)},
+    "number": {"formula": (str,)},
+    "constant": {"value": _CONSTANTS},
+    "dict": {"keys": (list,), "items": (list,)},
+    **{kind: {"items": (list,)} for kind in ("tuple", "list")},
+    **{
+        kind: {"keys": (list,), "items": (list,), "class": (str,), "absent": (list,)}
+        for kind in ("namedtuple", "record")
+    },
 }
 
 
@@ -91,22 +99,29 @@ def _has_fields(value: Any, keys: Sequence[Any]) -> bool:
 
 
 def constant(value: Any, path: str) -> Tree:
-    if value is not None and type(value) not in (bool, int, float, str):
+    if type(value) not in _CONSTANTS:
         raise UnsupportedError(
             f"Cannot export {path}: a {type(value).__name__} is no tensor, number or string."
         )
     return {"kind": "constant", "value": value}
 
 
-def leaves(tree: Tree) -> Iterator[Tree]:
-    """The tensors and numbers. A tree that lacks a field raises LookupError."""
-    for field in _FIELDS[tree["kind"]]:
-        if field not in tree:
-            raise KeyError(field)
+def leaves(tree: Tree, depth: int = 0) -> Iterator[Tree]:
+    """The tensors and numbers, of a tree that is checked on the way."""
+    fields = _FIELDS[tree["kind"]]
+    if tree.keys() != {"kind", *fields} or any(type(tree[name]) not in fields[name] for name in fields):
+        raise FormatError(f"its header has a bad {tree['kind']}")
+    if "keys" in tree:
+        names = [*tree["keys"], *tree.get("absent", ())]
+        are_names = all(isinstance(name, str | int if tree["kind"] == "dict" else str) for name in names)
+        if not are_names or len(set(names)) != len(names) or len(tree["keys"]) != len(tree["items"]):
+            raise FormatError(f"its header has a {tree['kind']} with bad keys")
+    if depth > MAX_DEPTH:
+        raise FormatError(f"its arguments or results nest more than {MAX_DEPTH} deep")
     if tree["kind"] in ("tensor", "number"):
         yield tree
     for item in tree.get("items", ()):
-        yield from leaves(item)
+        yield from leaves(item, depth + 1)
 
 
 def flatten(tree: Tree, value: Any, path: str) -> Iterator[tuple[Any, Tree, str]]:
@@ -116,7 +131,8 @@ def flatten(tree: Tree, value: Any, path: str) -> Iterator[tuple[Any, Tree, str]
         yield value, tree, path
     elif kind == "constant":
         fixed = tree["value"]
-        if type(value) is not type(fixed) or (value != fixed and repr(value) != repr(fixed)):  # NaN
+        # As text, NaN equals itself and -0.0 differs from 0.0.
+        if type(value) is not type(fixed) or repr(value) != repr(fixed):
             raise InputError(f"{path} is {_brief(value)}, but it was fixed to {fixed!r} at export.")
     else:
         for item, (child, step) in zip(tree["items"], _children(tree, value, path), strict=True):
@@ -187,7 +203,8 @@ def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
 
 @functools.cache
 def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple(name if name.isidentifier() else "Result", fields, rename=True)
+    is_usable = name.isidentifier() and not keyword.iskeyword(name)
+    return collections.namedtuple(name if is_usable else "Result", fields, rename=True)
 
 
 def _fields(cls: type) -> list[str]:

@@ -1,6 +1,8 @@
 import collections
 import copy
 import dataclasses
+import os
+import pickle
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,7 @@ from torch.export import Dim
 import torch_disc
 from support import assert_same, counting
 from torch_disc import ConfigurationError, DiscError, UnsupportedError
-from torch_disc.exporting import loader, manifest
+from torch_disc.exporting import contents, executables
 
 Pair = collections.namedtuple("Pair", ["low", "high"])
 
@@ -32,6 +34,7 @@ torch.export.register_dataclass(Result)
 def shipped(tmp_path):
     def ship(model, *args, dynamic_shapes=None, **kwargs):
         torch_disc.export(model, args, tmp_path / "model.disc", dynamic_shapes, kwargs=kwargs)
+        assert contents.read(tmp_path / "model.disc").manifest.graph is not None
         return torch_disc.load(tmp_path / "model.disc")
 
     return ship
@@ -60,23 +63,23 @@ def tokens(batch, length):
 @pytest.fixture(scope="module")
 def language(tmp_path_factory):
     model, path = Language().eval(), tmp_path_factory.mktemp("language") / "model.disc"
-    sizes = {0: Dim("batch"), 1: Dim.DYNAMIC(max=16)}
+    sizes = {0: Dim("batch", max=8), 1: Dim.DYNAMIC(max=16)}
     torch_disc.export(model, tokens(2, 5), path, {"ids": sizes, "mask": sizes})
     return types.SimpleNamespace(model=model, path=path, loaded=torch_disc.load(path))
 
 
-@pytest.mark.parametrize("shape", [(2, 5), (3, 16), (1, 1)])
+@pytest.mark.parametrize("shape", [(2, 5), (3, 16), (1, 1), (8, 1), (1, 9), (7, 8)])
 def test_dynamic_dimensions(language, shape):
     ids, mask = tokens(*shape)
     with counting() as change:
         assert_same(language.loaded(ids, mask=mask), language.model(ids, mask))
-    assert change.executions == 1 and change.lowerings == 0
+    assert change.executions == 1 and change.lowerings == change.compiles == 0
 
 
 def test_weights_are_stored_once_and_never_copied(language):
-    contents = manifest.read(language.path)
+    weights = contents.read(language.path).weights()
     distinct = [x for name, x in language.model.named_parameters() if name != "unused"]
-    stored = sum(weight.numel() for weight in contents.weights.values())
+    stored = sum(weight.numel() for weight in weights.values())
     assert stored == sum(x.numel() for x in distinct) + 16 * 8 + 8 + 1
     ids, mask = tokens(2, 5)
     with counting() as change:
@@ -238,17 +241,28 @@ def test_a_dynamic_integer(shipped):
         loaded(torch.ones(2), 3.0)
 
 
-def test_loaded_shapes_are_bounded_and_come_back_from_the_disk(shipped, monkeypatch, tmp_path):
-    from torch_disc.runtime.cache import executables
+def test_sizes_beyond_the_stored_share_buckets_that_come_back_from_the_disk(shipped, monkeypatch):
+    from torch_disc.runtime.cache.executables import loaded as in_memory
 
-    monkeypatch.setattr(loader, "MAX_LOADED_SHAPES", 2)
-    loaded = shipped(lambda x: torch.cat([x, x + 1]).flip(0), torch.ones(9), dynamic_shapes=({0: Dim("n")},))
-    for expected_compiles in (4, 0):
-        executables.loaded.clear()
+    monkeypatch.setattr(executables, "MAX_LOADED", 2)
+    loaded = shipped(lambda x: torch.cat([x, x + 1]).flip(0), torch.ones(5), dynamic_shapes=({0: Dim("n")},))
+    for expected_compiles in (3, 0):
+        in_memory.clear()
         with counting() as change:
-            for n in range(4):
+            for n in (0, 1, 2, 8, 9, 16, 17, 30, 5):
                 assert loaded(torch.ones(n)).tolist() == [2] * n + [1] * n
-        assert change.compiles == expected_compiles and len(loaded._shapes) == 2
+        assert change.compiles == expected_compiles and not change.pending_compiles
+
+
+def test_a_hot_shape_gets_its_own_executable_in_the_background(shipped):
+    loaded = shipped(lambda x: x.cumsum(0), torch.ones(8), dynamic_shapes=({0: Dim("n", min=2, max=8)},))
+    x = torch.randn(3)
+    with counting() as change:
+        for _ in range(executables.HOT_CALLS):
+            loaded(x)
+        torch_disc.wait_for_compiles()
+        assert_same(loaded(x), x.cumsum(0))
+    assert change.tiers == {"bucket": executables.HOT_CALLS, "exact": 1}
 
 
 class Stateful(nn.Module):
@@ -277,6 +291,58 @@ def test_buffers_and_inputs_are_updated(shipped):
     assert sorted(counts) == list(range(4, 44))
     with pytest.raises(ValueError, match="changes total, which shares memory with x"):
         loaded(x, x[1])
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_from_the_present_state_by_itself(shipped, duplicate):
+    x = torch.randn(4, 3)
+    loaded = shipped(Stateful(), x, torch.zeros(3))
+    loaded(x, torch.zeros(3))
+    twin = duplicate(loaded)
+    with counting() as change:
+        results = [model(x, torch.zeros(3)) for model in (twin, twin, loaded)]
+    assert [int(calls) for calls, _ in results] == [2, 3, 2] and change.compiles == 0
+    assert_same(results[0], results[2])
+
+
+def test_a_fixed_number_is_compared_exactly(shipped):
+    loaded, x = shipped(lambda x, zero, nan: x / zero, torch.ones(1), 0.0, float("nan")), torch.ones(1)
+    assert loaded(x, 0.0, float("nan")) == float("inf")
+    for zero in (-0.0, 0, False):
+        with pytest.raises(ValueError, match=r"but it was fixed to 0\.0"):
+            loaded(x, zero, float("nan"))
+
+
+def test_paths_that_are_not_utf8(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    source, path, scope = folder / os.fsdecode(b"mod\xe8l.py"), folder / os.fsdecode(b"\xff.disc"), {}
+    source.write_text("def pick(x, i):\n    return x[i]\n")
+    exec(compile(source.read_text(), source, "exec"), scope)
+    x = torch.arange(3.0)
+    torch_disc.export(scope["pick"], (x, torch.tensor([1])), path)
+    for executables_too in (True, False):
+        loaded = torch_disc.load(path, executables=executables_too)
+        assert loaded(x, torch.tensor([2])) == 2 and repr(loaded).encode()
+        with pytest.raises(IndexError, match=r"mod.*l\.py:2"):
+            loaded(x, torch.tensor([3]))
+
+
+@pytest.mark.usefixtures("restored_rules")
+@pytest.mark.parametrize("where", ["exporter", "reader"])
+def test_a_users_lowering_means_what_it_did_at_export(where, tmp_path):
+    from torch_disc.lowering.tables import rules
+
+    def register():
+        torch_disc.register_lowering("aten.sin")(lambda x: x + 1)
+
+    x, built_in = torch.randn(3), dict(rules())
+    if where == "exporter":
+        register()
+    torch_disc.export(lambda x: x.sin(), (x,), tmp_path / "model.disc")
+    rules().update(built_in) if where == "exporter" else register()
+    got = torch_disc.load(tmp_path / "model.disc", executables=False)(x)
+    assert_same(got, x + 1 if where == "exporter" else x.sin())
 
 
 def test_random_ops_follow_the_seed(shipped):

@@ -20,7 +20,7 @@ from support import assert_same, counting
 from torch_disc import DiscError
 from torch_disc.cli import main
 from torch_disc.execution.verify import reproducer
-from torch_disc.exporting import formulas, manifest
+from torch_disc.exporting import contents, formulas
 from torch_disc.runtime.formats import archive
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -65,7 +65,7 @@ print(json.dumps([first, second, [m for m in ("torch._dynamo", "jax", "sympy") i
     first, second, heavy = json.loads(done.stdout)
     assert_same(torch.tensor(first[0]), model(torch.ones(2, 4)))
     assert_same(torch.tensor(second[0]), model(torch.ones(3, 4)))
-    assert (first[1], second[1], heavy) == (0, 1, [])
+    assert (first[1], second[1], heavy) == (0, 0, [])
 
 
 def test_ignored_executables_are_never_run_even_after_another_load_used_them(file, model, empty_caches):
@@ -76,13 +76,13 @@ def test_ignored_executables_are_never_run_even_after_another_load_used_them(fil
         assert change.compiles == compiles
 
 
-@pytest.mark.parametrize("part", ["hardware", "version", "a field of a later release", "unloadable code"])
+@pytest.mark.parametrize("part", ["hardware", "source", "a field of a later release", "unloadable code"])
 def test_another_machine_compiles_from_the_stablehlo(file, model, part, tmp_path, empty_caches):
     def change(content, blocks):
-        (executable,) = content["executables"]
-        blocks[executable["block"]] = archive.to_block(b"not machine code")
-        if part != "unloadable code":
-            executable["target"][part] = "other"
+        for executable in content["executables"]:
+            blocks[executable["block"]] = archive.to_block(b"not machine code")
+            if part != "unloadable code":
+                executable["target"][part] = "other"
 
     x = torch.randn(2, 4)
     with counting() as counted:
@@ -90,8 +90,9 @@ def test_another_machine_compiles_from_the_stablehlo(file, model, part, tmp_path
     assert counted.compiles == 1
 
 
-def test_a_file_of_format_1_still_opens():
-    """Never regenerate it. Its model was, with `table` and `weight` as below and a dynamic batch,
+@pytest.mark.parametrize("name", ["format-1.disc", "format-2.disc"])
+def test_a_file_of_each_format_still_opens(name, caplog):
+    """Never regenerate them. Their model was, with `table` and `weight` as below and a dynamic batch,
 
     def forward(self, ids, *, scale):
         self.calls += 1
@@ -99,13 +100,23 @@ def test_a_file_of_format_1_still_opens():
         return {"x": x, "more": (self.calls + 0, ids.shape[0], "text")}
     """
     table, weight = torch.arange(8.0).view(4, 2) / 4, torch.tensor([[1.0, -1.0, 0.5], [0.0, 0.25, -2.0]])
-    loaded, ids = torch_disc.load(FIXTURES / "format-1.disc"), torch.tensor([3, 0, 1])
+    loaded, ids = torch_disc.load(FIXTURES / name), torch.tensor([3, 0, 1])
     for calls in (1, 2):
         result = loaded(ids, scale=2)
         assert_same(result["x"], nn.functional.gelu(table[ids] @ weight) * 2)
         assert result["more"] == (calls, 3, "text")
     with pytest.raises(IndexError):
         loaded(ids + 1, scale=2)
+    assert "portable module" not in caplog.text
+
+
+@pytest.mark.parametrize("count", [250, pytest.param(20_000, marks=pytest.mark.exhaustive)])
+def test_a_fuzzed_header_is_refused_or_gives_right_results(count, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("header_fuzzer.py"), FIXTURES / "format-2.disc", "0"]
+    done = subprocess.run([*command, str(count)], capture_output=True, text=True, cwd=tmp_path, timeout=count)
+    assert done.returncode == 0, done.stderr[-3000:]
+    outcomes = json.loads(done.stdout)
+    assert min(outcomes["right"], outcomes["refused"], outcomes["graphs refused"]) > count / 20
 
 
 def test_the_module_is_the_same_whoever_exports_it(tmp_path, monkeypatch):
@@ -114,7 +125,8 @@ def test_the_module_is_the_same_whoever_exports_it(tmp_path, monkeypatch):
 
     def module():
         torch_disc.export(function, (torch.ones(2, 64), torch.ones(64, 64)), tmp_path / "model.disc")
-        return manifest.read(tmp_path / "model.disc").module
+        read = contents.read(tmp_path / "model.disc")
+        return read.bytes(read.manifest.module)
 
     here, compilers = module(), torch_disc.get_accelerator("cpu").compilers
     monkeypatch.setitem(compilers, "xla", dataclasses.replace(compilers["xla"], traits=(), defects=()))
@@ -131,7 +143,7 @@ def test_a_reproducer_of_format_1_still_opens():
 def test_the_layout_is_as_documented(file, model):
     data = file.read_bytes()
     magic, version, length = struct.unpack_from("<8sIQ", data)
-    assert (magic, version) == (b"\x89DISCX\r\n", 1)
+    assert (magic, version) == (b"\x89DISCX\r\n", 2)
     header, position = json.loads(data[20 : 20 + length]), 20 + length + 32
     assert data[position - 32 : position] == hashlib.sha256(data[: position - 32]).digest()
     blocks = []
@@ -161,7 +173,7 @@ def test_any_flipped_bit_or_change_of_length_is_refused(file, tmp_path):
 @pytest.mark.parametrize(
     ("version", "length", "message"),
     [
-        (2, 10, "format version 2.*Upgrade torch-disc"),
+        (3, 10, "format version 3.*Upgrade torch-disc"),
         (1, 2**62, "header claims"),
         (1, 2**27, "header claims"),
     ],
@@ -191,16 +203,43 @@ def test_a_newer_format_or_an_oversized_header_is_refused_unread(version, length
         lambda content: content["inputs"][1].update(shape=["7", "4"]),
         lambda content: content["inputs"][1].update(shape=["4", "6"]),
         lambda content: content["inputs"][1].update(role="other"),
+        lambda content: content["inputs"][0].update(dtype="int32"),
+        lambda content: content["inputs"].pop(),
+        lambda content: content["outputs"][0].update(dtype="int32"),
+        lambda content: content["outputs"][0].update(dtype="float64"),
+        lambda content: content["outputs"][0].update(updates=0),
+        lambda content: content["outputs"][0]["shape"].reverse(),
+        lambda content: content["outputs"][0]["shape"].__setitem__(0, "4096"),
+        lambda content: content["outputs"][0]["shape"].append("(((9**64)**64)**64)**64"),
+        lambda content: content["failures"].append({"exception": "IndexError", "message": "", "where": ""}),
     ],
 )
 def test_a_header_that_makes_no_sense_gets_our_own_error(file, change, tmp_path):
     path = rewritten(file, tmp_path, lambda content, blocks: change(content))
-    with pytest.raises(DiscError):
-        torch_disc.load(path, executables=False)(torch.ones(2, 4))
+    with pytest.raises(DiscError, match=r"Cannot read .*changed\.disc"):
+        torch_disc.load(path)
+
+
+def test_a_formula_that_is_right_for_the_example_alone_is_found_out(file, tmp_path):
+    path = rewritten(file, tmp_path, lambda content, _: content["outputs"][0].update(shape=["2", "3"]))
+    with pytest.raises(DiscError, match="its output 0 is a tensor<5x3xf32>, and not a tensor<2x3xf32>"):
+        torch_disc.load(path)(torch.ones(5, 4))
 
 
 @pytest.mark.parametrize(
-    "formula", ["n.real", "open('x')", "[n]", "m", "'a' * 2", "1 +", "n // 0", "9 ** 9 ** 9"]
+    "formula",
+    [
+        "n.real",
+        "open('x')",
+        "[n]",
+        "m",
+        "'a' * 2",
+        "1 +",
+        "n // 0",
+        "9 ** 9 ** 9",
+        "round(1, -10**10)",
+        "9" * 99,
+    ],
 )
 def test_formulas_are_arithmetic_alone(formula):
     assert formulas.evaluate("max(1, -n // 2 + n ** 2) % 5 == 2 and not n > 3", {"n": 3}) is True

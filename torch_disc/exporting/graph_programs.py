@@ -1,0 +1,96 @@
+"""Lowers an export's graph for this machine as torch.compile does: into buckets, and with its kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torch_disc.errors import CompileError
+from torch_disc.execution.buckets import SMALLEST_SHARED, power_of_two
+from torch_disc.exporting.manifest import Manifest, Ranges, Symbol
+from torch_disc.lowering.hlo.builder import Sizes
+from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
+from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size, symbols_of
+from torch_disc.planning.mutation.overwrites import overwrites
+from torch_disc.runtime import background
+from torch_disc.specs import Capabilities, Program
+from torch_disc.traits import Trait
+from torch_disc.warm_start.programs import load_or_lower
+
+FEW_BUCKETS = 16  # each is one compile at export, so buckets widen until a declared range has no more
+SMALLEST_END = 8
+GROWTHS = (2, 4, 8, 16)  # from the end of one bucket to the next
+
+
+class GraphPrograms:
+    def __init__(
+        self, graph: Graph, manifest: Manifest, capabilities: Capabilities, device: torch.device
+    ) -> None:
+        can_overwrite = Trait.OVERWRITES_INPUTS in capabilities.traits
+        self._graph = _updating_in_place(graph, manifest) if can_overwrite else graph
+        self._capabilities, self._device = capabilities, device
+        self._symbols = [size.expr for size in leaves(graph.inputs, Size)]
+        in_shapes = graph.shape_symbols.union(
+            *(symbols_of(x.tensor.shape) for x in leaves(graph.inputs, Var))
+        )
+        self._is_size = [symbol in in_shapes for symbol in self._symbols]
+        for growth in GROWTHS:
+            # None for a number that is no size: one executable takes any value of it.
+            pairs = zip(manifest.symbols, self._is_size, strict=True)
+            self._ladders = [_ladder(symbol, growth) if is_size else None for symbol, is_size in pairs]
+            if math.prod(len(ladder) for ladder in self._ladders if ladder) <= FEW_BUCKETS:
+                break
+
+    def declared(self) -> list[Ranges]:
+        """Buckets for all of the declared range but empty tensors."""
+        choices: list[Sequence[tuple[int, int] | None]] = [ladder or [None] for ladder in self._ladders]
+        return list(itertools.product(*choices))
+
+    def bucket(self, values: Sequence[int]) -> Ranges:
+        def around(value: int, ladder: Sequence[tuple[int, int]]) -> tuple[int, int]:
+            beyond = (SMALLEST_SHARED, power_of_two(value)) if value >= SMALLEST_SHARED else (value, value)
+            return next(((low, high) for low, high in ladder if low <= value <= high), beyond)
+
+        pairs = zip(values, self._ladders, strict=True)
+        return tuple(None if ladder is None else around(value, ladder) for value, ladder in pairs)
+
+    def exact(self, values: Sequence[int]) -> Ranges:
+        return tuple((n, n) if is_size else None for n, is_size in zip(values, self._is_size, strict=True))
+
+    def program(self, ranges: Ranges) -> Program:
+        known = {symbol: ends for symbol, ends in zip(self._symbols, ranges, strict=True) if ends}
+        sizes = Sizes(
+            exact={symbol: low for symbol, (low, high) in known.items() if low == high},
+            buckets={symbol: (low, high) for symbol, (low, high) in known.items() if low != high},
+        )
+        try:
+            return load_or_lower(self._graph, sizes, self._capabilities, self._device, pause=background.pause)
+        except NeedsStaticSizes as need:
+            raise CompileError(f"{getattr(need, '__notes__', ['A rule'])[0]} needs {need}.") from need
+
+
+def _ladder(symbol: Symbol, growth: int) -> list[tuple[int, int]]:
+    """Nested ranges, narrowest first. A size with no maximum is covered as far as its example."""
+    lowest = symbol.low or 0
+    top = max(power_of_two(symbol.example), SMALLEST_END) if symbol.high is None else symbol.high
+    low, ends = max(lowest, SMALLEST_SHARED), [SMALLEST_END]
+    while ends[-1] < top:
+        ends.append(ends[-1] * growth)
+    shared = [(low, min(end, top)) for end in ends if low <= min(end, top)]
+    return [(1, 1), *shared] if lowest <= 1 else shared
+
+
+def _updating_in_place(graph: Graph, manifest: Manifest) -> Graph:
+    pairs = list(zip(graph.outputs, manifest.outputs, strict=True))
+    returned = [new for new, output in pairs if output.updates is None]
+    write_backs = [
+        Node(torch.ops.aten.copy_.default, (graph.inputs[output.updates], new), {}, None)
+        for new, output in pairs
+        if output.updates is not None
+    ]
+    found = overwrites([graph, *write_backs], returned).get(graph, {})
+    return dataclasses.replace(graph, overwrites=tuple(found.items()))
