@@ -128,7 +128,7 @@ def _receiver(spec: TensorSpec) -> Callable[[pjrt.Buffer], torch.Tensor]:
 
     def copy(buffer: pjrt.Buffer) -> torch.Tensor:
         result = empty_strided_cpu(shape, strides, dtype)
-        _memcpy(result.data_ptr(), pjrt.address(buffer), size)
+        _memcpy(result.data_ptr(), pjrt.passing_address(buffer), size)
         return result
 
     return copy
@@ -143,7 +143,7 @@ def _sharer(
     memory_at = (ctypes.c_char * size).from_address
 
     def share(buffer: pjrt.Buffer) -> torch.Tensor:
-        memory = memory_at(pjrt.address(buffer))
+        memory = memory_at(pjrt.passing_address(buffer))
         vars(memory)["owner"] = buffer
         return torch.frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
 

@@ -142,12 +142,12 @@ class Device:
             _jax.array_result_handler(array, self._sharding(memory), True, *_SKIP_CHECKS)
             for array, memory in outputs
         ]
-        execute, collect = loaded.execute_sharded, _jax.collect_garbage
+        execute, collect, scope = loaded.execute_sharded, _jax.collect_garbage, _jax.TracebackScope
 
-        @_hiding_callers
         def run(inputs: list[Buffer]) -> list[Buffer]:
             collect()  # jaxlib queues the Python objects that a run drops, and leaves it to jax to free them
-            return execute(inputs).consume_with_handlers(handlers)
+            with scope():  # `_hiding_callers`, a microsecond faster
+                return execute(inputs).consume_with_handlers(handlers)
 
         return run
 
@@ -193,10 +193,12 @@ def to_numpy(buffer: Buffer) -> np.ndarray:
     return buffer._single_device_array_to_np_array_did_copy()[0]
 
 
-@_hiding_callers
-def address(buffer: Buffer) -> int:
-    """Waits for the buffer's contents."""
+def passing_address(buffer: Buffer) -> int:
+    """Waits for the buffer's contents. For a buffer that no graph keeps."""
     return buffer.block_until_ready().unsafe_buffer_pointer()
+
+
+address = _hiding_callers(passing_address)
 
 
 def output_memory_kinds(loaded: Any) -> Sequence[str]:
