@@ -49,8 +49,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     options: Any = dataclasses.replace(
         Options.parse(settings.get("mode"), settings.get("options")),
         blocking=True,
-        explaining=True,
-        fallback=True,
+        explaining=True
     )
     parts: Parts = {}
 
@@ -72,7 +71,7 @@ def _used(graphs: Sequence[CompiledGraph]) -> Iterator[CompiledGraph]:
     """Dynamo may start a frame again and drop its graphs. A backward comes right after its forward."""
     ran = False
     for graph in graphs:
-        ran = ran if graph.role == "backward" else graph.is_planned or bool(getattr(graph, "diverted", None))
+        ran = ran if graph.role == "backward" else graph.is_planned or bool(graph.diverted)
         if ran:
             yield graph
 
@@ -82,7 +81,7 @@ def _graph(name: str, graph: CompiledGraph, parts: Parts) -> GraphReport:
     steps: list[RegionReport | OpReport] = []
     for node in plan.steps.nodes:
         if isinstance(node.op, Region):
-            steps.append(_region(f"region {next(numbers)}", node.op, getattr(graph, "diverted", None), parts))
+            steps.append(_region(f"region {next(numbers)}", node.op, graph.diverted, parts))
         elif not node.is_view or plan.decisions[node].kind is not Kind.VIEW:
             steps.append(_op(node, plan.decisions[node]))
     return GraphReport(name, graph.role, tuple(steps), str(graph.graph))
