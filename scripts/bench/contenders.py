@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from bench import networks
 from bench.workloads import Compile, Inference, Step, Training, Workload
+
+OnArrays = Callable[..., torch.Tensor]
 
 _COMPILE_ARGUMENTS: dict[str, dict[str, Any]] = {
     "inductor": {},
@@ -43,7 +44,7 @@ def applies(contender: str, workload: Workload, device: str, dtype: str) -> bool
 def prepare(contender: str, workload: Workload, name: str) -> Step:
     if contender in _ONNX_RUNTIMES:
         assert isinstance(workload, Inference)
-        return _ONNX_RUNTIMES[contender](_exported(workload, name), [x.numpy() for x in workload.inputs])
+        return functools.partial(onnx_model(contender, workload, name), *(x.numpy() for x in workload.inputs))
     step = workload.step(compiler(contender))
     if contender == "inductor-reduce-overhead":
         return _as_one_iteration(step)
@@ -68,29 +69,34 @@ def _as_one_iteration(step: Step) -> Step:
     return marked
 
 
-def _exported(workload: Inference, name: str) -> Path:
+def onnx_model(contender: str, workload: Inference, name: str, dynamic_shapes: Any = None) -> OnArrays:
+    return _ONNX_RUNTIMES[contender](_exported(workload, name, dynamic_shapes))
+
+
+def _exported(workload: Inference, name: str, dynamic_shapes: Any = None) -> Path:
     folder = "onnx-random" if networks.has_random_weights() else "onnx"
     path = Path(os.environ["BENCH_FOLDER"], folder, f"{name}.onnx")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        torch.onnx.export(workload.module.eval(), workload.inputs, verbose=False).save(partial)
+        module = workload.module.eval()
+        torch.onnx.export(module, workload.inputs, dynamic_shapes=dynamic_shapes, verbose=False).save(partial)
         partial.rename(path)
     return path
 
 
-def _onnxruntime(path: Path, inputs: Sequence[np.ndarray]) -> Step:
+def _onnxruntime(path: Path) -> OnArrays:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feeds = {entry.name: x for entry, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: torch.from_numpy(session.run(None, feeds)[0])
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda *inputs: torch.from_numpy(session.run(None, dict(zip(names, inputs, strict=True)))[0])
 
 
-def _openvino(path: Path, inputs: Sequence[np.ndarray]) -> Step:
+def _openvino(path: Path) -> OnArrays:
     sys.modules["openvino_telemetry"] = None  # without this package, OpenVINO reports nothing
     import openvino
 
@@ -102,7 +108,9 @@ def _openvino(path: Path, inputs: Sequence[np.ndarray]) -> Step:
         "ENABLE_CPU_PINNING": False,  # the others share its process
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda: torch.from_numpy(request.infer(list(inputs), share_inputs=True, share_outputs=True)[0])
+    return lambda *inputs: torch.from_numpy(
+        request.infer(list(inputs), share_inputs=True, share_outputs=True)[0]
+    )
 
 
 _ONNX_RUNTIMES = {"onnxruntime": _onnxruntime, "openvino": _openvino}

@@ -47,9 +47,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise ConfigurationError(f"explain takes a module or a function, not a {type(model).__name__}.")
     original, settings = isolation.original(model, disc)
     options: Any = dataclasses.replace(
-        Options.parse(settings.get("mode"), settings.get("options")),
-        blocking=True,
-        explaining=True
+        Options.parse(settings.get("mode"), settings.get("options")), blocking=True, explaining=True
     )
     parts: Parts = {}
 
