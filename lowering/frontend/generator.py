@@ -16,6 +16,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_disc.torch_private.operators import register_fake
+
 Word = TypeVar("Word", bound=Any)  # an int32 tensor, in ATen or in a module
 
 # Of the counter's upper word, the stream has all but these bits: 2**40 positions in 2**23 streams.
@@ -60,8 +62,8 @@ _library.define(
 _library.define("random_bits(Tensor key, int stream, SymInt[] size, ScalarType dtype) -> Tensor")
 _library.impl("seed", _seed, "CompositeExplicitAutograd")
 _library.impl("random_bits", _random_bits, "CompositeExplicitAutograd")
-torch.library.register_fake("disc::seed", lambda device, *_: torch.empty(2, dtype=torch.int32, device=device))
-torch.library.register_fake("disc::random_bits", lambda key, _, size, dtype: key.new_empty(size, dtype=dtype))
+register_fake(_library, "seed", lambda device, *_: torch.empty(2, dtype=torch.int32, device=device))
+register_fake(_library, "random_bits", lambda key, _, size, dtype: key.new_empty(size, dtype=dtype))
 
 seed = torch.ops.disc.seed.default
 random_bits = torch.ops.disc.random_bits.default

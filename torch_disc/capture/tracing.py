@@ -24,6 +24,7 @@ from torch_disc.options import Options
 from torch_disc.planning.library import keeping_kernels
 from torch_disc.runtime.cache.store import open_store
 from torch_disc.torch_private.aot_autograd import Code, flatten_graph_inputs, is_ahead_of_time, min_cut, trace
+from torch_disc.torch_private.tracing_state import under_autocast, why_unusual
 from torch_disc.torch_private.transforms import in_dual_level
 from torch_disc.warm_start.traces import stored_traces
 
@@ -35,11 +36,11 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     rules = snapshot()  # now, since a backward may be imported only at its first call
     table = {op: rule for op, rule in decompositions().items() if str(op) not in options.force_fallback}
     table = table if options.strict else keeping_kernels(table)
-    graphs: list[CompiledGraph] = []
+    codes: list[Code] = []
 
     def prepare(code: Code) -> Code:
-        graphs.append(CompiledGraph(code.graph, options, code.role))
-        code.run = graphs[-1]
+        code.run = CompiledGraph(code.graph, options, code.role)
+        codes.append(code)
         return code
 
     def make_code(aten_module: fx.GraphModule, role: str) -> Code:
@@ -55,16 +56,35 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     keyed_options = dataclasses.asdict(dataclasses.replace(options, cache_dir=None))
     cache = stored_traces(module, open_store(options.cache_dir), keyed_options, table, prepare)
     compiled = trace(module, example_inputs, make_code, _partition, table, cache)
+    first: Any = codes[0].run
+    is_bare = _can_call_bare(codes[0], module, example_inputs)  # on a tiny graph, a quarter of the time
 
     @functools.wraps(compiled)
     def call(*inputs: Any) -> Any:
         # Dynamo's graph, because a traced one has lost its `detach`s, and its autograd node has no jvp.
         if in_dual_level() and (reason := why_dual(inputs)):
-            graphs[0].divert(reason)
+            first.divert(reason)
             return module(*inputs)
-        return compiled(*inputs)
+        return first([*inputs]) if is_bare else compiled(*inputs)
 
     return torch.compiler.disable(call)
+
+
+def _can_call_bare(code: Code, module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrappers would do nothing. Dynamo's guards hold each of these facts."""
+    if (
+        code.needs_wrappers
+        or why_unusual(module)
+        or under_autocast()
+        or len(inputs) != len(code.graph.inputs)
+    ):
+        return False
+    tensors = [x for x in (*inputs, *code.graph.constants.values()) if isinstance(x, torch.Tensor)]
+    if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors):
+        return False
+    # They turn grad mode off, which matters to a custom op's own tensors too.
+    is_closed = all(node.name.startswith(("aten.", "prims.", "disc.")) for node in code.graph.nodes)
+    return not torch.is_grad_enabled() or (is_closed and not any(x.requires_grad for x in tensors))
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

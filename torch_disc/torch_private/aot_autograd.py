@@ -16,6 +16,7 @@ from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
 from torch._guards import TracingContext
@@ -45,6 +46,7 @@ class Code(OutputCode):
 
     def __init__(self, graph: Any, role: str) -> None:
         self.graph, self.role = graph, role  # inference, forward or backward
+        self.needs_wrappers = role != "inference" or _wrappers_have_work()
         self._boxed_call = True
 
     def __call__(self, inputs: Any) -> Any:
@@ -122,6 +124,20 @@ def revive(packed: Any) -> Callable[..., Any]:
 def apart_artifacts() -> contextlib.AbstractContextManager[None]:
     """Inside, `torch.compiler.save_cache_artifacts` holds only what is used meanwhile."""
     return CacheArtifactManager.with_fresh_cache()
+
+
+def _wrappers_have_work() -> bool:
+    """Around the inference graph that is being compiled, if its inputs are plain and grad mode is moot."""
+    context = TracingContext.try_get()
+    if context is None or (meta := context.fw_metadata) is None:
+        return True
+    fresh = (OutputType.non_alias, OutputType.unsafe_view_alias)
+    return bool(
+        any(x.mutates_data or x.mutates_metadata for x in meta.input_info)
+        or any(y.output_type not in fresh or y.dynamic_dims for y in meta.output_info)
+        or not all(isinstance(y, PlainTensorMeta) for y in meta.subclass_fw_graph_out_meta)
+        or (meta.tokens or meta.is_rng_op_functionalized or meta.grad_enabled_mutation is not None)
+    )
 
 
 def _symbolic_floats() -> contextlib.AbstractContextManager[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +10,18 @@ from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverload
 
 __all__ = [
     "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "has_kernel", "overload_of",
-    "schema",
+    "register_fake", "schema",
 ]  # fmt: skip
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
+    """The public one spends 50 ms on searching every loaded module for its caller's."""
+    entry = torch._library.simple_registry.singleton.find(f"{library.ns}::{name}")
+    entry.fake_impl.register(function, function.__module__, lib=library)
 
 
 def overload_of(op: Any) -> Any:

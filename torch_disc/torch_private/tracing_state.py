@@ -28,6 +28,10 @@ def guards_miss_replaced_data() -> bool:
     return torch._dynamo.config.use_recursive_dict_tags_for_guards
 
 
+def under_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def shape_environment() -> ShapeEnv:
     return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr,return-value]
 
