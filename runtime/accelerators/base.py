@@ -78,8 +78,8 @@ class Accelerator(abc.ABC):
         return torch.device(self.device_type, index or 0)
 
     def compiler(self, name: str, device: torch.device) -> Compiler:
-        """The compiler for one device, started on first use."""
-        key = (name, device, self.threads())
+        """The compiler for one device and for torch's present settings, started on first use."""
+        key = (name, device, self.threads(), Trait.DETERMINISTIC in self.live_traits())
         with self._lock:
             if key not in self._instances:
                 forking.note_runtime_started()
@@ -92,7 +92,7 @@ class Accelerator(abc.ABC):
 
         if name != "xla":
             raise CompileError(f"The {self.name} accelerator declares {name!r}, but does not create it.")
-        return XlaCompiler(self, device)
+        return XlaCompiler(self.link(device), self.name, device, self.fingerprint(device), self.threads())
 
     def __repr__(self) -> str:
         return f"<accelerator {self.name}>"
@@ -105,6 +105,6 @@ class Accelerator(abc.ABC):
     def fingerprint(self, device: torch.device) -> str:
         """Differs between any two devices that cannot run each other's machine code."""
 
-    @abc.abstractmethod
     def link(self, device: torch.device) -> Link:
-        """The PJRT device behind a torch device, and how the two share memory and streams."""
+        """The PJRT device behind a torch device, and how the two share memory and streams. XLA needs it."""
+        raise CompileError(f"The {self.name} accelerator declares 'xla', but does not implement `link`.")

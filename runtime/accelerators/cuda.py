@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import importlib.metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_disc.errors import CompileError, DiscError
+from torch_disc.errors import CompileError
 from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
 from torch_disc.specs import Capabilities
+from torch_disc.torch_private.devices import cuda_settings
 from torch_disc.traits import Trait
 
 if TYPE_CHECKING:
     from torch_disc.runtime.compilers.xla import Link
 
-ALIGNMENT = 16  # what XLA's kernels assume of an input
-LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that torch calls 0
-
 XLA_FLAGS: dict[str, bool | int | str] = {}
-XLA_TRAITS = frozenset({Trait.HALF_PRODUCTS, Trait.LARGE_ATTENTION_BLOCKS, Trait.FUSED_ATTENTION_KERNELS})
+DETERMINISTIC_FLAGS = {
+    "xla_gpu_deterministic_ops": True,
+    # Without this, a scatter becomes a loop with one kernel for each index.
+    "xla_gpu_enable_scatter_determinism_expander": True,
+}
+XLA_TRAITS = frozenset(
+    {
+        Trait.HALF_PRODUCTS,
+        Trait.LARGE_ATTENTION_BLOCKS,
+        Trait.FUSED_ATTENTION_KERNELS,
+        Trait.OVERWRITES_INPUTS,
+        Trait.DEVICE_ASSERTS,
+    }
+)
 
 
 class Cuda(Accelerator):
@@ -32,6 +42,7 @@ class Cuda(Accelerator):
             STANDARD_DTYPES, memory_kinds=frozenset({"device", "pinned_host"}), traits=XLA_TRAITS
         )
     }
+    _client: Any = None  # one for all the GPUs
 
     def device_count(self) -> int:
         return torch.cuda.device_count()
@@ -40,12 +51,16 @@ class Cuda(Accelerator):
         return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
     def live_traits(self) -> frozenset[Trait]:
-        # These also reflect the older allow_tf32 flags, which raise if the user has set the newer ones.
+        tf32_matmul, tf32_convolution, deterministic = cuda_settings()
         settings = {
-            Trait.TF32_MATMUL: torch.backends.cuda.matmul.fp32_precision,
-            Trait.TF32_CONVOLUTION: torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+            Trait.TF32_MATMUL: tf32_matmul,
+            Trait.TF32_CONVOLUTION: tf32_convolution,
+            Trait.DETERMINISTIC: deterministic,
         }
-        return frozenset(trait for trait, precision in settings.items() if precision == "tf32")
+        return frozenset(filter(settings.get, settings))
+
+    def flags(self) -> dict[str, bool | int | str]:
+        return {**XLA_FLAGS, **(DETERMINISTIC_FLAGS if Trait.DETERMINISTIC in self.live_traits() else {})}
 
     def fingerprint(self, device: torch.device) -> str:
         gpu = torch.cuda.get_device_properties(device)
@@ -56,41 +71,19 @@ class Cuda(Accelerator):
 
     def link(self, device: torch.device) -> Link:
         from torch_disc.runtime.xla import pjrt
-        from torch_disc.runtime.xla.device_link import DlpackLink
+        from torch_disc.runtime.xla.cuda_link import CudaLink, client_options
 
         plugin = _plugin()
-        try:
-            client = pjrt.jax_plugin_client("cuda", client_options(device.index))
-        except pjrt.Error as error:
-            raise CompileError(
-                f"JAX's CUDA plugin ({plugin}) did not start: {error}\n"
-                f"To reinstall it, run: {install_command()}"
-            ) from error
-        return DlpackLink(pjrt.Device(client), XLA_FLAGS, ALIGNMENT, CudaStreams(device))
-
-
-class CudaStreams:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._external = functools.cache(functools.partial(torch.cuda.ExternalStream, device=device))
-
-    def signal(self, handle: int) -> int:
-        if torch.cuda.is_current_stream_capturing():
-            raise DiscError(
-                "Compiled code runs on XLA's stream, so torch.cuda.graph cannot capture it. "
-                "Call it outside the capture: XLA makes CUDA graphs of its own."
-            )
-        current = torch.cuda.current_stream(self._device)
-        self._external(handle).wait_stream(current)
-        return current.cuda_stream or LEGACY_DEFAULT_STREAM
-
-    def synchronize(self) -> None:
-        torch.cuda.current_stream(self._device).synchronize()
-
-
-def client_options(index: int) -> dict[str, object]:
-    """By default the client opens every GPU, and takes three quarters of each from torch."""
-    return {"platform_name": "cuda", "preallocate": False, "visible_devices": [index]}
+        with torch.cuda.device(device):  # starting the client makes each of its GPUs current in turn
+            try:
+                if self._client is None:
+                    self._client = pjrt.jax_plugin_client("cuda", client_options(device.index))
+            except pjrt.Error as error:
+                raise CompileError(
+                    f"JAX's CUDA plugin ({plugin}) did not start: {error}\n"
+                    f"To reinstall it, run: {install_command()}"
+                ) from error
+            return CudaLink(self._client, device.index, self.flags())
 
 
 def install_command() -> str:

@@ -12,6 +12,8 @@ class Compiler(Protocol):
 
     target: Target
 
-    def compile(self, program: Program) -> bytes: ...
+    def compile(self, program: Program) -> bytes:
+        """Bytes that `load` takes in any process with an equal target. Raise CompileError to refuse."""
 
-    def load(self, binary: bytes, program: Program) -> Executable: ...
+    def load(self, binary: bytes, program: Program) -> Executable:
+        """Raise CompileError if the bytes cannot be used, and the cache builds them again."""

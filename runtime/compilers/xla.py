@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import abc
 import functools
-import os
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import ml_dtypes
 import numpy as np
 import torch
 
 from torch_disc.errors import CompileError
-from torch_disc.runtime.accelerators.base import Accelerator
 from torch_disc.runtime.memory import note_memory_kind
 from torch_disc.runtime.xla import pjrt
 from torch_disc.specs import Executable, Program, Target, TensorFunction, TensorSpec
@@ -20,6 +19,7 @@ from torch_disc.specs import Executable, Program, Target, TensorFunction, Tensor
 # Otherwise XLA drops the rounding of a cast that the user wrote.
 FLAGS = {"xla_allow_excess_precision": False}
 
+T = TypeVar("T")
 Run = Callable[[list[pjrt.Buffer]], list[pjrt.Buffer]]
 
 
@@ -39,6 +39,10 @@ class Link(abc.ABC):
 
     def compile(self, stablehlo: str) -> bytes:
         return self.device.compile(stablehlo, self.flags)
+
+    def attempt(self, action: Callable[[], T]) -> T:
+        """Whatever compiles or loads goes through here, for what the device needs around that."""
+        return action()
 
     @abc.abstractmethod
     def on_tensors(self, run: Run, program: Program) -> TensorFunction:
@@ -91,28 +95,30 @@ class XlaExecutable(Executable):
 
 
 class XlaCompiler:
-    def __init__(self, accelerator: Accelerator, device: torch.device) -> None:
-        self._link = accelerator.link(device)
-        flags = {**self._link.flags, "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
+    def __init__(
+        self, link: Link, accelerator: str, device: torch.device, hardware: str, threads: int
+    ) -> None:
+        self._link = link
+        flags = {**self._link.flags, "XLA_FLAGS": pjrt.environment_flags()}
         flags |= {"convention": self._link.convention} if self._link.convention else {}
         self.target = Target(
-            accelerator=accelerator.name,
+            accelerator=accelerator,
             compiler="xla",
             version=f"jaxlib {pjrt.VERSION}",
-            hardware=accelerator.fingerprint(device),
-            devices=(str(device),),
-            threads=accelerator.threads(),
+            hardware=hardware,
+            devices=(device.type,),  # with no index, so that equal devices share their code
+            threads=threads,
             flags=tuple(sorted((name, str(value)) for name, value in flags.items())),
         )
 
     def compile(self, program: Program) -> bytes:
         try:
-            return self._link.compile(self._link.module(program))
+            return self._link.attempt(functools.partial(self._link.compile, self._link.module(program)))
         except pjrt.Error as error:
             raise CompileError(f"XLA rejected the module: {error}") from error
 
     def load(self, binary: bytes, program: Program) -> Executable:
         try:
-            return XlaExecutable(self._link, binary, program)
+            return self._link.attempt(functools.partial(XlaExecutable, self._link, binary, program))
         except pjrt.Error as error:
             raise CompileError(f"XLA could not load the executable: {error}") from error

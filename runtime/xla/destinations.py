@@ -24,6 +24,8 @@ def with_destinations(stablehlo: str, results: Sequence[int]) -> str:
         signature = ir.TypeAttr(main.attributes["function_type"]).value
         body, returned = main.regions[0].blocks[0], signature.results
         attributes = [ir.DictAttr.get()] * len(body.arguments)
+        if "arg_attrs" in main.attributes:  # which mark the inputs that are updated in place
+            attributes = list(ir.ArrayAttr(main.attributes["arg_attrs"]))
         for result in results:
             body.add_argument(returned[result], ir.Location.unknown())
             number = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), result)

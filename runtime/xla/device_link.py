@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import math
 import operator
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from torch_disc.counters import count
+from torch_disc.errors import DiscError
 from torch_disc.runtime.compilers.xla import Link, Run, array_type
 from torch_disc.runtime.dispatch import dense_strides
 from torch_disc.runtime.xla import pjrt
+from torch_disc.runtime.xla.buffers import Buffers, Misaligned, overlapping
 from torch_disc.runtime.xla.destinations import with_destinations
 from torch_disc.runtime.xla.dlpack import Lender
-from torch_disc.specs import Executable, Program, TensorSpec
+from torch_disc.specs import Program, TensorFunction, TensorSpec
 from torch_disc.torch_private.tensors import storage_at
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _address = torch.Tensor.data_ptr
 
-REMEMBERED_ADDRESSES = 4096  # for each array type
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"
+NO_TEMPORARIES = "Out of memory while trying to allocate"  # which XLA does before a program's first kernel
 
 
 class Streams(Protocol):
@@ -38,133 +45,177 @@ class Streams(Protocol):
         """Have the host wait for the current stream."""
 
 
-class _Misaligned(Exception):
-    pass
-
-
-class _Buffers(dict[int, pjrt.Buffer]):
-    """Buffers of one type, by address. Each owns nothing, and is used only for a tensor that lies there."""
-
-    def __init__(self, device: pjrt.Device, spec: TensorSpec, alignment: int) -> None:
-        self._device, self._alignment = device, alignment
-        self._lender = Lender(spec.dtype, array_type(spec).shape, spec.device)
-        self._is_empty = 0 in spec.shape
-
-    def new(self, address: int, ready: int | None = None) -> pjrt.Buffer:
-        if self._is_empty:
-            address = self._alignment  # never read
-        elif address % self._alignment:
-            raise _Misaligned
-        return self._lender.lend(address, self._device.from_dlpack, ready)
-
-    def keep(self, address: int, buffer: pjrt.Buffer) -> None:
-        if len(self) >= REMEMBERED_ADDRESSES:
-            self.clear()
-        self[address] = buffer
-
-    def __missing__(self, address: int) -> pjrt.Buffer:
-        self.keep(address, buffer := self.new(address))
-        return buffer
-
-    def take(self, address: int) -> pjrt.Buffer:
-        buffer = self.pop(address, None)
-        return self.new(address) if buffer is None else buffer
-
-
 class DlpackLink(Link):
     """Reads torch's memory and writes into it. The host waits for neither side.
 
-    torch allocates each result, and that memory is donated to the executable as an extra argument. The
-    executable waits for torch's current stream, and that stream for the executable. So a call is ordered
-    like any kernel on that stream, which is all that torch's allocator asks.
+    torch allocates each result, and that memory is donated to the executable as an extra argument. An
+    input that is updated in place is donated itself. The executable waits for torch's current stream, and
+    that stream for the executable. So a call is ordered like any kernel on that stream, which is all that
+    torch's allocator asks.
     """
 
-    convention = "donated results"
+    convention = "donated results and updated inputs"
+    overwrites_inputs = True
 
     def __init__(self, device: pjrt.Device, flags: pjrt.Flags, alignment: int, streams: Streams) -> None:
         super().__init__(device, flags)
         self.alignment, self.streams = alignment, streams
-        self._tables: weakref.WeakValueDictionary[Hashable, _Buffers] = weakref.WeakValueDictionary()
+        self._tables: weakref.WeakValueDictionary[Hashable, Buffers] = weakref.WeakValueDictionary()
+
+    def guard(self) -> contextlib.AbstractContextManager[object]:
+        """Makes this torch's current device for a while."""
+        return contextlib.nullcontext()
+
+    def allocator(self, spec: TensorSpec) -> Callable[[], torch.Tensor]:
+        """Makes an unwritten result. It is called within `guard`."""
+        return functools.partial(torch.empty, array_type(spec).shape, dtype=spec.dtype, device=spec.device)
+
+    def release_memory(self) -> None:
+        """Have torch give the device back what it holds unused."""
+
+    def attempt(self, action: Callable[[], T]) -> T:
+        """The client and torch each keep a pool, so the client can run out while torch's is half empty."""
+        with self.guard():
+            try:
+                return action()
+            except pjrt.Error as error:
+                if OUT_OF_MEMORY not in str(error):
+                    raise
+                log.info("Trying again with torch's unused memory, after: %s", error)
+            self.release_memory()  # here the failed attempt's results are free too
+            try:
+                return action()
+            except pjrt.Error as error:
+                if OUT_OF_MEMORY not in str(error):
+                    raise
+                raise self.out_of_memory(error) from None
+
+    def out_of_memory(self, error: Exception) -> torch.OutOfMemoryError:
+        # Batch-size finders look for these first words, as well as for the type.
+        return torch.OutOfMemoryError(
+            f"{self.device.client.platform.upper()} out of memory. XLA said: {error}"
+        )
 
     def module(self, program: Program) -> str:
-        return with_destinations(program.stablehlo, _written_in_place(program))
+        return with_destinations(program.stablehlo, _destinations(program))
 
-    def buffers(self, spec: TensorSpec, role: str) -> _Buffers:
-        """A donated buffer is used up, so inputs and results have tables of their own."""
-        return self._tables.setdefault((array_type(spec), role), _Buffers(self.device, spec, self.alignment))
+    def buffers(self, spec: TensorSpec, is_donated: bool) -> Buffers:
+        """A donated buffer is used up, so those have tables of their own."""
+        array = array_type(spec)
+        lender = Lender(spec.dtype, array.shape, spec.device, self.device.from_dlpack)
+        table = Buffers(lender.lend, self.alignment, is_empty=0 in array.shape)
+        return self._tables.setdefault((array, is_donated), table)
 
-    def on_tensors(self, run: Run, program: Program) -> Executable:
+    def on_tensors(self, run: Run, program: Program) -> TensorFunction:
         return _Call(self, run, program)
 
 
-def _written_in_place(program: Program) -> list[int]:
-    return [i for i, spec in enumerate(program.outputs) if spec.memory == "device" and 0 not in spec.shape]
+def _destinations(program: Program) -> list[int]:
+    """The results that torch allocates, and the executable writes."""
+    updated = dict(program.overwrites)
+    specs = enumerate(program.outputs)
+    return [i for i, spec in specs if spec.memory == "device" and 0 not in spec.shape and i not in updated]
 
 
 class _Call:
+    """The executable's arguments are the program's inputs, and then its destinations."""
+
     def __init__(self, link: DlpackLink, run: Run, program: Program) -> None:
-        self._link, self._run = link, run
-        self._ready = link.device.ready_stream()
-        self._sources = [link.buffers(spec, "input") for spec in program.inputs]
-        self._outputs = [(array_type(spec).shape, spec.dtype, spec.device) for spec in program.outputs]
-        self._written = [(i, link.buffers(program.outputs[i], "result")) for i in _written_in_place(program)]
-        self._pinned = [
-            (i, s) for i, s in enumerate(program.outputs) if s.memory != "device" and 0 not in s.shape
+        self._link, self._run, self._specs = link, run, program.outputs
+        self._ready = ready = link.device.ready_stream()
+        self._updated = dict(program.overwrites)
+        self._sizes = [_bytes(spec) for spec in program.inputs]
+        self._allocators = [
+            None if i in self._updated else link.allocator(spec) for i, spec in enumerate(program.outputs)
         ]
+        self._destinations = _destinations(program)
+        self._pinned = [i for i, s in enumerate(program.outputs) if s.memory != "device" and 0 not in s.shape]
+
+        # From each donated argument to the result that is written over it.
+        donated = {j: i for i, j in program.overwrites}
+        donated |= dict(enumerate(self._destinations, len(program.inputs)))
+        specs = [*program.inputs, *(program.outputs[i] for i in self._destinations)]
+        tables = [link.buffers(spec, j in donated) for j, spec in enumerate(specs)]
+        self._fetchers = [t.take if j in donated else t.__getitem__ for j, t in enumerate(tables)]
+        self._written = [(j, i, tables[j]) for j, i in donated.items()]
+        if self._written:
+            # Only a new buffer can wait for a stream, and one is enough to hold back the whole executable.
+            gate, _, table = self._written[-1]
+            self._fetchers[gate] = lambda address: table.new(address, ready)
+        self._may_fail_midway = "stablehlo.fft" in program.stablehlo  # which allocates as it runs
+        self._disjoint: list[int] = []  # the inputs' addresses, when they were last seen not to overlap
         self._is_proven = False  # whether the client has been seen to write where it was asked to
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        try:
-            buffers = list(map(operator.getitem, self._sources, map(_address, inputs)))
-        except _Misaligned:
-            inputs = list(map(self._aligned, inputs))
-            buffers = list(map(operator.getitem, self._sources, map(_address, inputs)))
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self._outputs]
-        if self._written:
-            results = self._write(buffers, outputs)
-        else:
+        return self._link.attempt(functools.partial(self._launch, inputs))
+
+    def _launch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        addresses = list(map(_address, inputs))
+        if self._updated and addresses != self._disjoint:
+            # Dynamo does not guard against inputs that share memory. The write-back takes a copy home.
+            if shared := overlapping(addresses, self._sizes).intersection(self._updated.values()):
+                return self._launch(_with_copies(inputs, shared))
+            self._disjoint = addresses
+        outputs = [new() if new else inputs[self._updated[i]] for i, new in enumerate(self._allocators)]
+        addresses = addresses + [_address(outputs[i]) for i in self._destinations]
+
+        stream = self._link.streams.signal(self._ready)
+        if not self._written:
             self._link.streams.synchronize()
-            results = self._run(buffers)
-        for i, spec in self._pinned:
-            outputs[i] = _at_address(results[i], spec)
+        try:
+            buffers = list(map(operator.call, self._fetchers, addresses))
+        except Misaligned:
+            misaligned = {j for j, x in enumerate(inputs) if _address(x) % self._link.alignment}
+            if not misaligned:
+                raise DiscError("Compiled code was given a tensor that has no memory.") from None
+            return self._launch(_with_copies(inputs, misaligned))
+        results = self._execute(buffers, stream)
+
+        if self._is_proven or self._prove(results, outputs, stream):
+            for j, i, table in self._written[:-1]:
+                table.keep(addresses[j], results[i])
+        for i in self._pinned:
+            outputs[i] = _at_address(results[i], self._specs[i])
         return outputs
 
-    def _aligned(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.data_ptr() % self._link.alignment == 0:
-            return tensor
-        count("input_copies")
-        return tensor.detach().clone()
-
-    def _write(self, buffers: list[pjrt.Buffer], outputs: list[torch.Tensor]) -> list[pjrt.Buffer]:
-        # Only a new buffer can wait for a stream, and one is enough to hold back the whole executable.
-        (first, table), *others = self._written
-        stream = self._link.streams.signal(self._ready)
-        buffers.append(table.new(_address(outputs[first]), self._ready))
-        buffers += [table.take(_address(outputs[i])) for i, table in others]
-        results = self._run(buffers)
-        pjrt.to_dlpack(results[first], stream)  # for the wait that it queues
-        if self._is_proven or self._prove(results, outputs, stream):
-            for i, table in others:
-                table.keep(_address(outputs[i]), results[i])
+    def _execute(self, buffers: list[pjrt.Buffer], stream: int) -> list[pjrt.Buffer]:
+        try:
+            results = self._run(buffers)
+            if self._written:
+                pjrt.to_dlpack(results[self._written[-1][1]], stream)  # for the wait that it queues
+        except pjrt.Error as error:
+            is_untouched = not self._updated or (NO_TEMPORARIES in str(error) and not self._may_fail_midway)
+            if OUT_OF_MEMORY in str(error) and not is_untouched:  # another attempt might update twice
+                raise self._link.out_of_memory(error) from None
+            raise
         return results
 
     def _prove(self, results: list[pjrt.Buffer], outputs: list[torch.Tensor], stream: int) -> bool:
         """PJRT lets a client decline a donation. Its own memory is then copied, before it can reuse that."""
-        declined = [i for i, _ in self._written if pjrt.address(results[i]) != _address(outputs[i])]
+        declined = [i for _, i, _ in self._written if pjrt.address(results[i]) != _address(outputs[i])]
         if declined:
             log.debug("Copying %d results that the client wrote to its own memory", len(declined))
             for i in declined:
-                outputs[i].copy_(torch.from_dlpack(pjrt.to_dlpack(results[i], stream)))
+                written = torch.from_dlpack(pjrt.to_dlpack(results[i], stream))
+                outputs[i].data.as_strided(written.shape, written.stride()).copy_(written)
             self._link.streams.synchronize()
         self._is_proven = not declined
         return self._is_proven
 
 
+def _bytes(spec: TensorSpec) -> int:
+    return math.prod(array_type(spec).shape) * spec.dtype.itemsize
+
+
+def _with_copies(inputs: Sequence[torch.Tensor], positions: set[int]) -> list[torch.Tensor]:
+    count("input_copies", len(positions))
+    return [x.detach().clone() if j in positions else x for j, x in enumerate(inputs)]
+
+
 def _at_address(buffer: pjrt.Buffer, spec: TensorSpec) -> torch.Tensor:
     """Pinned host memory has an address on the device too, so the tensor keeps eager's device."""
     array = array_type(spec)
-    length = math.prod(array.shape) * spec.dtype.itemsize
-    storage = storage_at(pjrt.address(buffer), spec.device, length)
+    storage = storage_at(pjrt.address(buffer), spec.device, _bytes(spec))
     vars(storage)["disc_owner"] = buffer
     strides = dense_strides(array.shape, range(len(array.shape)))
     return torch.empty(0, dtype=spec.dtype, device=spec.device).set_(storage, 0, array.shape, strides)
@@ -173,7 +224,7 @@ def _at_address(buffer: pjrt.Buffer, spec: TensorSpec) -> torch.Tensor:
 class CopyingLink(Link):
     """Moves every tensor through the host, which asks nothing of a plugin but that it runs."""
 
-    def on_tensors(self, run: Run, program: Program) -> Executable:
+    def on_tensors(self, run: Run, program: Program) -> TensorFunction:
         def execute(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             count("input_copies", len(inputs))
             results = run(list(map(self._upload, inputs, program.inputs)))

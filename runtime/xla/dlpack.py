@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -48,19 +48,26 @@ def _type_code(dtype: torch.dtype) -> int:
     return 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0 if dtype.is_signed else 1
 
 
-class Lender:
-    """Describes row-major arrays of one type."""
+class Lender(Generic[T]):
+    """Describes row-major arrays of one type to a consumer, which takes a capsule and a stream."""
 
-    def __init__(self, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        device: torch.device,
+        consume: Callable[[Any, int | None], T],
+    ) -> None:
+        self._consume = consume
         self._sizes = (ctypes.c_int64 * len(shape))(*shape)
         place = torch.empty(0, device=device).__dlpack_device__()
         element = _type_code(dtype), dtype.itemsize * 8, 1
         self._template = _ManagedTensor(None, *place, len(shape), *element, self._sizes, deleter=_FREE)
 
-    def lend(self, address: int, consume: Callable[..., T], *arguments: Any) -> T:
-        """Call `consume` on a capsule, whose sizes are valid only until it returns."""
+    def lend(self, address: int, stream: int | None = None) -> T:
+        """The capsule's sizes are valid only until the consumer returns."""
         size = ctypes.sizeof(_ManagedTensor)
         tensor = _ManagedTensor.from_address(_allocate(size))
         ctypes.memmove(ctypes.addressof(tensor), ctypes.addressof(self._template), size)
         tensor.data = address
-        return consume(_new_capsule(ctypes.addressof(tensor), _NAME, None), *arguments)
+        return self._consume(_new_capsule(ctypes.addressof(tensor), _NAME, None), stream)

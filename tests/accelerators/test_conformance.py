@@ -156,7 +156,7 @@ def test_a_changed_weight_is_seen(target):
     "function", [F.embedding, lambda i, x: x.index_put((i,), x[0])], ids=["read", "write"]
 )
 def test_a_bad_index_raises_and_touches_no_other_memory(target, function):
-    compiled = target.compile(function)
+    compiled = target.compile(function, verify="device_asserts" in target.capabilities.traits)
     for index in (5, 2**30, -(2**40)):
         with pytest.raises(IndexError):
             compiled(*moved((torch.tensor([index]), torch.randn(5, 3)), target.device))

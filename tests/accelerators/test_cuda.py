@@ -1,10 +1,12 @@
 """What can be checked of the cuda accelerator without a GPU."""
 
+import contextlib
 import importlib.metadata
 import types
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import torch_disc
@@ -13,51 +15,12 @@ from torch_disc import MemoryKind, annotate, get_accelerator
 from torch_disc.errors import CompileError
 from torch_disc.runtime import accelerators as registry
 from torch_disc.runtime.accelerators import cuda
-from torch_disc.runtime.accelerators.cpu import Cpu
-from torch_disc.runtime.cache import executables
 from torch_disc.runtime.compilers.xla import XlaCompiler
 from torch_disc.runtime.xla import pjrt
 from torch_disc.runtime.xla.device_link import DlpackLink
 
 
-class RecordingStreams:
-    def __init__(self):
-        self.calls = []
-
-    def signal(self, handle):
-        self.calls.append(("signal", handle))
-        return 77
-
-    def synchronize(self):
-        self.calls.append(("synchronize",))
-
-
-@pytest.fixture
-def gpu_like(monkeypatch):
-    """Serve CPU tensors as the cuda accelerator serves its own, with XLA's CPU client for the plugin's."""
-    streams, device = RecordingStreams(), pjrt.cpu_device(1)
-    from_dlpack, to_dlpack = device.from_dlpack, pjrt.to_dlpack
-
-    def without_stream(name, function):
-        return lambda x, stream: streams.calls.append((name, stream)) or function(x, None)
-
-    monkeypatch.setattr(device, "ready_stream", lambda: 55)
-    monkeypatch.setattr(device, "from_dlpack", without_stream("import", from_dlpack))
-    monkeypatch.setattr(pjrt, "to_dlpack", without_stream("export", to_dlpack))
-
-    class GpuLike(Cpu):
-        name, compilers, live_traits = "gpu_like", cuda.Cuda.compilers, cuda.Cuda.live_traits
-        shared = DlpackLink(device, {}, pjrt.HOST_ALIGNMENT, streams)
-
-        def link(self, device):
-            return self.shared
-
-    monkeypatch.setattr(registry, "_BUILT_IN", (GpuLike(),))
-    executables.loaded.clear()
-    return types.SimpleNamespace(streams=streams, link=GpuLike.shared)
-
-
-def test_dlpack_shares_inputs_of_every_kind(gpu_like):
+def test_dlpack_shares_inputs_of_every_kind(any_client):
     def function(*xs):
         return [x + x for x in xs]
 
@@ -81,11 +44,12 @@ def test_dlpack_shares_inputs_of_every_kind(gpu_like):
 
 def test_streams_are_joined_and_inputs_are_imported_once(gpu_like):
     compiled, x, y = compile_whole(torch.add), torch.randn(3), torch.randn(3)
-    assert_same(compiled(x, y), x + y)
-    gpu_like.streams.calls.clear()
+    for _ in range(2):
+        assert_same(compiled(x, y), x + y)
+    gpu_like.calls.clear()
     x.neg_()
     assert_same(compiled(x, y), x + y)
-    assert gpu_like.streams.calls[:3] == [("signal", 55), ("import", 55), ("export", 77)]
+    assert gpu_like.calls == [("allocate",), ("signal", 55), ("import", 55), ("run",), ("export", 77)]
 
 
 def test_stored_code_with_another_signature_is_rebuilt(gpu_like, monkeypatch, tmp_path):
@@ -95,17 +59,150 @@ def test_stored_code_with_another_signature_is_rebuilt(gpu_like, monkeypatch, tm
         older.setattr(DlpackLink, "convention", "")
         older.setattr(DlpackLink, "module", lambda self, program: program.stablehlo)
         torch_disc.export(model, (x,), tmp_path / "model.disc")
-    monkeypatch.setattr(registry, "_BUILT_IN", (type(registry._BUILT_IN[0])(),))
+    monkeypatch.setattr(registry, "_BUILT_IN", (gpu_like.accelerator(),))
     with counting() as change:
         assert_same(torch_disc.load(tmp_path / "model.disc")(x), model(x).detach())
     assert change.compiles == 1
 
 
-def test_a_pinned_result_owns_its_memory(gpu_like):
+def test_a_pinned_result_owns_its_memory(any_client):
     compiled = compile_whole(lambda x: annotate(x * 2, memory="pinned_host"))
     results = [compiled(torch.full((100,), float(i))) for i in range(4)]
     assert [x.unique().item() for x in results] == [0, 2, 4, 6]
     assert MemoryKind.of(results[0]) is MemoryKind.PINNED_HOST
+
+
+def training_step(compile):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    tokens, labels = torch.randint(20, (8,)), torch.randint(4, (8,))
+    loss_of, update = (
+        compile(lambda: F.cross_entropy(model(tokens), labels)),
+        compile(lambda: optimizer.step()),
+    )
+
+    def step():
+        loss_of().backward()
+        update()
+        optimizer.zero_grad()
+
+    return model, step
+
+
+def compile_strictly(function):
+    return torch.compile(function, backend="disc", options={"fallback": False})
+
+
+def test_training_gives_eagers_state(any_client):
+    (ours, step), (eager, eager_step) = training_step(compile_strictly), training_step(lambda f: f)
+    for _ in range(5):
+        step()
+        eager_step()
+    assert_same(ours.state_dict(), eager.state_dict())
+
+
+def test_a_training_step_never_waits_or_copies_and_allocates_no_state(gpu_like, monkeypatch):
+    _, step = training_step(compile_strictly)
+    for _ in range(3):
+        step()
+    copy_ = torch.Tensor.copy_
+
+    def noted_copy(target, source):
+        gpu_like.note("copy" if target is not source else "version")
+        return copy_(target, source)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", noted_copy)
+    monkeypatch.setattr(torch.Tensor, "__int__", lambda x: gpu_like.note("wait") or x.item())
+    gpu_like.calls.clear()
+    with counting() as change:
+        step()
+    counts, names = gpu_like.counts(), [call[0] for call in gpu_like.calls]
+    assert (counts["run"], counts["wait"], counts["copy"], change.input_copies) == (3, 0, 0, 0)
+    _, before_backward, before_update, _ = " ".join(names).split("run")
+    assert before_backward.count("allocate") in range(7, 9)  # the gradients, and perhaps a failure number
+    assert "allocate" not in before_update
+
+
+def decay(x, y):
+    x.mul_(0.5).add_(y)
+
+
+def test_an_updated_input_that_is_misaligned_or_shares_memory(any_client):
+    compiled = compile_whole(decay)
+    compiled(torch.randn(64), torch.randn(64))
+    for cut in (lambda m: (m[1:65], m[128:192]), lambda m: (m[:64], m[16:80]), lambda m: (m[:64], m[64:128])):
+        memory = torch.randn(192)
+        want = memory.clone()
+        x, y = cut(want)
+        x.copy_(x * 0.5 + y)
+        compiled(*(part.detach() for part in cut(memory)))
+        assert_same(memory, want)
+
+
+def test_an_index_check_is_an_assertion_on_the_device(gpu_like):
+    with pytest.raises(RuntimeError, match=r"index out of range.*aten\.embedding.*CUDA_LAUNCH_BLOCKING"):
+        compile_whole(F.embedding)(torch.tensor([5]), torch.randn(5, 3))
+
+
+@pytest.mark.parametrize("way", ["verify", "blocking launches"])
+def test_an_index_check_can_be_raised_at_the_call(gpu_like, monkeypatch, way):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "0" if way == "verify" else "1")
+    with pytest.raises(IndexError):
+        compile_whole(F.embedding, verify=way == "verify")(torch.tensor([5]), torch.randn(5, 3))
+
+
+def test_a_check_for_which_eager_waits_can_still_be_caught(gpu_like):
+    compiled = compile_whole(lambda x, rows: torch.linalg.cholesky(x[rows]))
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled(-torch.eye(3), torch.arange(3))
+
+
+NO_TEMPORARIES = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."
+
+
+def test_running_out_of_memory_is_tried_again_and_then_raised_as_torchs_error(gpu_like):
+    compiled, x, y = compile_whole(decay), torch.full((64,), 8.0), torch.zeros(64)
+    compiled(x, y)
+    gpu_like.errors.append(NO_TEMPORARIES)
+    compiled(x, y)
+    assert gpu_like.counts()["release"] == 1 and x.eq(2).all()
+    gpu_like.errors.extend([NO_TEMPORARIES] * 2)
+    with pytest.raises(torch.OutOfMemoryError, match="8 bytes"):
+        compiled(x, y)
+    compiled(x, y)
+    assert x.eq(1).all()
+
+
+def test_an_update_that_may_have_begun_is_not_repeated(gpu_like):
+    compiled, x = compile_whole(decay), torch.ones(64)
+    gpu_like.errors.append("RESOURCE_EXHAUSTED: no memory to instantiate a command buffer")
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(x, x + 1)
+    assert gpu_like.counts()["run"] == 1
+
+
+def test_running_out_of_memory_while_compiling_is_no_lasting_failure(gpu_like, monkeypatch):
+    def refuse(*_):
+        raise pjrt.Error(NO_TEMPORARIES)
+
+    compiled, x = compile_whole(torch.sin, fallback=True), torch.randn(4)
+    with monkeypatch.context() as full, pytest.raises(torch.OutOfMemoryError):
+        full.setattr(gpu_like.device, "compile", refuse)
+        compiled(x)
+    with counting() as change:
+        assert_same(compiled(x), x.sin())
+    assert change.executions == 1
+
+
+def test_determinism_reaches_the_flags_and_the_key(gpu_like, deterministic):
+    compiled, x = compile_whole(lambda x: x.sin().sum()), torch.randn(8)
+    for setting, compiles in [(False, 1), (True, 1), (False, 0)]:
+        deterministic(setting)
+        with counting() as change:
+            compiled(x)
+        assert change.compiles == compiles
+    assert ["xla_gpu_deterministic_ops" in link.flags for link in gpu_like.links] == [False, True]
 
 
 @pytest.fixture
@@ -139,14 +236,58 @@ def test_a_missing_plugin_gives_the_install_command(monkeypatch):
     assert f'pip install "jax[cuda12]=={pjrt.VERSION}"' in str(caught.value)
 
 
-@pytest.mark.generic
-def test_the_client_opens_one_gpu_and_preallocates_nothing(monkeypatch):
+@pytest.fixture
+def four_gpus(monkeypatch):
+    """A plugin that, like XLA, keeps its first client's GPUs. Returns each client's options."""
     requests = []
+
+    def start(name, options):
+        requests.append(options)
+        gpus = [
+            types.SimpleNamespace(local_hardware_id=i) for i in requests[0].get("visible_devices", range(4))
+        ]
+        return types.SimpleNamespace(local_devices=lambda: gpus)
+
     monkeypatch.setattr(cuda, "_plugin", lambda: "a plugin")
-    monkeypatch.setattr(pjrt, "jax_plugin_client", lambda *a: requests.append(a) or pjrt.cpu_device(1).client)
-    cuda.Cuda().link(torch.device("cuda", 3))
-    ((name, options),) = requests
-    assert (name, options["preallocate"], options["visible_devices"]) == ("cuda", False, [3])
+    monkeypatch.setattr(cuda.Cuda, "fingerprint", lambda self, device: "a card")
+    monkeypatch.setattr(pjrt, "jax_plugin_client", start)
+    monkeypatch.setattr(pjrt, "Device", lambda client, index: client.local_devices()[index])
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    for name in ("LOCAL_RANK", "JAX_CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    return requests
+
+
+def linked(accelerator, index):
+    return accelerator.link(torch.device("cuda", index)).device.local_hardware_id
+
+
+@pytest.mark.generic
+def test_each_gpu_has_its_own_device_and_all_have_one_target(four_gpus):
+    accelerator = cuda.Cuda()
+    assert [linked(accelerator, index) for index in (2, 0, 3)] == [2, 0, 3]
+    assert len({accelerator.compiler("xla", torch.device("cuda", i)).target for i in range(4)}) == 1
+    assert [options["preallocate"] for options in four_gpus] == [False]
+
+
+@pytest.mark.generic
+def test_a_rank_opens_its_own_gpu_alone(four_gpus, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    accelerator = cuda.Cuda()
+    assert linked(accelerator, 3) == 3 and four_gpus[0]["visible_devices"] == [3]
+    with pytest.raises(CompileError, match=r"cannot add cuda:1.*JAX_CUDA_VISIBLE_DEVICES"):
+        linked(accelerator, 1)
+
+
+@pytest.mark.generic
+@pytest.mark.parametrize(("typed", "opened"), [(" 1, 3\n", [1, 3]), ("ALL", None)])
+def test_the_user_can_list_a_ranks_gpus(four_gpus, monkeypatch, typed, opened):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("JAX_CUDA_VISIBLE_DEVICES", "1;3")
+    with pytest.raises(CompileError, match="must be 'all' or like"):
+        linked(cuda.Cuda(), 3)
+    monkeypatch.setenv("JAX_CUDA_VISIBLE_DEVICES", typed)
+    assert linked(cuda.Cuda(), 3) == 3 and four_gpus[0].get("visible_devices") == opened
 
 
 @pytest.mark.generic

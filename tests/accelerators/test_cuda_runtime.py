@@ -1,6 +1,7 @@
 """Streams, memory and settings, on a GPU."""
 
 import concurrent.futures
+import copy
 import gc
 import subprocess
 import sys
@@ -139,11 +140,68 @@ def test_tf32_follows_torchs_setting(op, monkeypatch):
         assert least < (compiled(x, y) - exact).norm() / exact.norm() < most
 
 
-def test_a_bad_index_leaves_the_device_usable():
-    compiled, table = compile_whole(F.embedding), randn(5, 3)
-    with pytest.raises(IndexError):
-        compiled(torch.tensor([5], device="cuda"), table)
-    assert_same(compiled(torch.tensor([4], device="cuda"), table), table[4:])
+def test_an_index_check_does_not_make_the_host_wait(stream):
+    compiled, table, rows = compile_whole(F.embedding), randn(5, 3), torch.tensor([4], device="cuda")
+    compiled(rows, table)
+    torch.cuda._sleep(LONG_CYCLES * 5)
+    result = compiled(rows, table)
+    assert not stream.query()
+    assert_same(result, table[4:])
+
+
+BAD_INDEX = """
+import torch
+lookup = torch.compile(torch.nn.functional.embedding, backend="disc", options={"fallback": False})
+print(lookup(torch.tensor([5], device="cuda"), torch.ones(5, 3, device="cuda")).tolist())
+"""
+
+
+def test_the_host_never_sees_the_result_of_a_bad_index():
+    """As in eager, the assertion ends the process's use of the GPU."""
+    run = subprocess.run([sys.executable, "-c", BAD_INDEX], capture_output=True, text=True, timeout=300)
+    assert run.returncode and "[[" not in run.stdout
+    assert "device-side assert" in run.stderr and "index out of range" in run.stdout + run.stderr
+
+
+def test_an_optimizer_runs_in_place():
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)).cuda()
+    twin = copy.deepcopy(model)
+    ours, eager = (torch.optim.AdamW(m.parameters()) for m in (model, twin))
+    update = torch.compile(lambda: ours.step(), backend="disc", options={"fallback": False})
+    for _ in range(4):
+        for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+            p.grad = q.grad = torch.randn_like(p)
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        update()
+        allocations = torch.cuda.memory_stats()["allocation.all.allocated"] - before
+        eager.step()
+    assert allocations == 0
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+def test_deterministic_algorithms(deterministic):
+    compiled = compile_whole(lambda rows, x: x.new_zeros(16, 64).index_add(0, rows, x))
+    rows, x = torch.randint(16, (100_000,), device="cuda"), randn(100_000, 64)
+    want = compiled(rows, x)
+    deterministic(True)
+    first = compiled(rows, x)
+    assert all(torch.equal(compiled(rows, x), first) for _ in range(5))
+    assert_same(first, want, rtol=1e-3, atol=1e-2)
+
+
+def test_a_thread_that_has_not_used_the_gpu():
+    compiled, x = compile_whole(torch.sin), randn(8)
+    compiled(x)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(compiled, x).result(), x.sin())
+
+
+def test_temporaries_that_do_not_fit_raise_torchs_error():
+    """A terabyte is refused at once, and takes nothing from whoever shares the GPU."""
+    compiled = compile_whole(lambda x: (x[:, None] * x).cumsum(1).cumsum(0).amax())
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(randn(1 << 19))
+    assert compiled(torch.ones(4, device="cuda")) == 16
 
 
 def test_new_sizes_are_compiled_in_the_background():
@@ -190,10 +248,16 @@ def test_modes_and_options(settings):
     assert change.executions > 0
 
 
-def test_the_last_device():
-    x = torch.randn(8, device=torch.device("cuda", torch.cuda.device_count() - 1))
-    assert_same(compile_whole(torch.sin)(x), x.sin())
-    assert torch.cuda.current_device() == 0
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("current", [0, 1])
+def test_two_gpus_share_their_code_and_keep_the_current_device(current):
+    compiled = compile_whole(lambda x: x.sin() + current)
+    with torch.cuda.device(current), counting() as change:
+        for index in (1, 0, 1):
+            x = torch.randn(8, device=torch.device("cuda", index))
+            assert_same(compiled(x), x.sin() + current)
+            assert torch.cuda.current_device() == current
+    assert change.compiles == 1 or torch.cuda.get_device_name(0) != torch.cuda.get_device_name(1)
 
 
 def test_a_mixed_graph():

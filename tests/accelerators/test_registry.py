@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -94,7 +95,7 @@ def test_an_annotation_runs_a_layer_on_another_device(install):
     with counting() as change:
         assert_same(compile_whole(model)(x), model(x))
     assert change.executions == 3
-    assert [device for _, device, _ in pair._instances] == [torch.device("cpu", 1)]
+    assert [device for _, device, *_ in pair._instances] == [torch.device("cpu", 1)]
 
     annotate(model[1], compiler="aten")
     with pytest.raises(PlacementError, match="Move the tensors"):
@@ -131,3 +132,40 @@ def test_a_separately_installed_accelerator_passes_the_accelerator_tests(tmp_pat
     assert run.returncode == 0, run.stdout + run.stderr
     assert "abacus-xla: lacks pinned_host memory" in run.stdout
     assert " passed, 2 skipped" in run.stdout
+
+
+def test_a_compiler_written_against_the_public_types(install):
+    from torch_disc import vendor
+
+    class Negation(vendor.Executable):
+        def __call__(self, inputs):
+            return [-x for x in inputs]
+
+    class OnlyNegates(vendor.Compiler):
+        target = vendor.Target("slate", "chalk", "1", "any", ("cpu",), 1, ())
+
+        def compile(self, program: vendor.Program) -> bytes:
+            if re.findall(r"= stablehlo\.(\w+)", program.stablehlo) != ["negate"]:
+                raise vendor.CompileError("chalk only negates")
+            return b"negate"
+
+        def load(self, binary: bytes, program: vendor.Program) -> vendor.Executable:
+            return {b"negate": Negation}[binary]()
+
+    class Slate(torch_disc.Accelerator):
+        name, device_type = "slate", "cpu"
+        compilers = {"chalk": torch_disc.Capabilities(frozenset({torch.float32}))}  # noqa: RUF012
+
+        def fingerprint(self, device):
+            return "any"
+
+        def create_compiler(self, name, device):
+            return OnlyNegates()
+
+    install(slate=Slate)
+    x = torch.randn(4)
+    with counting() as change:
+        assert_same(compile_whole(lambda x: annotate(-x, accelerator="slate"))(x), -x)
+    assert change.executions == 1
+    with pytest.raises(torch_disc.UnsupportedError, match="chalk only negates"):
+        compile_whole(lambda x: annotate(x.sin(), accelerator="slate"))(x)

@@ -11,9 +11,19 @@ Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 
 assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 # From a shape, strides and a dtype, on the current device.
-empty_strided_cuda: Allocate = guards._empty_strided_cuda
+empty_strided_cuda: Allocate = guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def current_cuda_stream(index: int) -> int:
     """The handle alone. `torch.cuda.current_stream` takes several microseconds."""
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+def cuda_settings() -> tuple[bool, bool, bool]:
+    """Whether products and convolutions may use TF32, and whether results must repeat. Read on every call.
+
+    These also reflect the older allow_tf32 flags, which raise if the user has set the newer ones.
+    """
+    precision = torch._C._get_fp32_precision_getter
+    deterministic = torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+    return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32", deterministic
