@@ -222,7 +222,7 @@ def test_export(tmp_path):
     model, path = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).cuda().eval(), tmp_path / "m.disc"
     torch_disc.export(model, (randn(2, 9, 32),), path, dynamic_shapes=({0: torch.export.Dim("batch")},))
     loaded = torch_disc.load(path)
-    for batch, compiles in [(2, 0), (5, 1)]:
+    for batch, compiles in [(2, 0), (5, 0), (20, 1)]:
         x = randn(batch, 9, 32)
         with counting() as change:
             assert_same(loaded(x), model(x).detach(), rtol=1e-4, atol=1e-4)
