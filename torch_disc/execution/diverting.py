@@ -11,9 +11,11 @@ from torch.autograd import forward_ad
 from torch_disc.torch_private.transforms import has_own_kernels, has_storage, in_dual_level
 
 
-def why_unreadable(inputs: Iterable[torch.Tensor]) -> str | None:
+def why_unreadable(inputs: Iterable[torch.Tensor | None]) -> str | None:
     """About inputs that were traced as plain dense tensors."""
     for x in inputs:
+        if x is None:  # the token that orders side effects
+            continue
         if not has_storage(x):
             return "an input has no dense storage, as when it is batched or sparse"
         if type(x) is not torch.Tensor and has_own_kernels(x):
