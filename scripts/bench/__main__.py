@@ -25,6 +25,7 @@ SUITES = {
     "products": products.SUITE,
     "memory": memory.SUITE,
     "startup": startup.SUITE,
+    "exported": startup.EXPORTED,
     "shapes": shapes.SUITE,
     "costs": costs.SUITE,
 }

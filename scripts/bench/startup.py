@@ -1,16 +1,26 @@
-"""Time to the first result in a new process. Importing torch and loading the model are not counted."""
+"""Time to the first result in a new process. Importing torch is not counted.
+
+Nor is building the model, but an exported one's time includes reading its weights.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from bench import measure, report
-from bench.isolation import cache_folders, isolated
+from bench.isolation import alone, cache_folders, isolated
 from bench.suite import Settings, Suite
+
+STARTS = 5
+CHANGING = "minilm-1xN"  # the length is dynamic, and the calls take these in turn
+LENGTHS = range(5, 129, 3)
 
 
 def first_result(workload: str, name: str, device: str) -> float:
@@ -25,31 +35,6 @@ def first_result(workload: str, name: str, device: str) -> float:
     return spent
 
 
-def export(workload: str, folder: str, device: str) -> None:
-    import torch_disc
-    from bench import workloads
-
-    built = workloads.build(workload, device)
-    assert isinstance(built, workloads.Inference)
-    torch_disc.export(built.module, built.inputs, Path(folder, "model.disc"))
-    torch.save((built.inputs, built.module(*built.inputs).detach()), Path(folder, "sample.pt"))
-
-
-def first_exported_result(folder: str) -> float:
-    """Here the time does include reading the weights."""
-    inputs, want = torch.load(Path(folder, "sample.pt"))
-    results = []
-
-    def load_and_run() -> None:
-        import torch_disc
-
-        results.append(torch_disc.load(Path(folder, "model.disc"))(*inputs))
-
-    spent = measure.seconds(load_and_run)
-    measure.check("the exported model", results[0], want)
-    return spent
-
-
 def _run(case: str, settings: Settings) -> report.Results:
     rows: dict[str, dict[str, float]] = {"inductor": {}, "disc": {}}
     with tempfile.TemporaryDirectory() as folder:
@@ -60,19 +45,100 @@ def _run(case: str, settings: Settings) -> report.Results:
                 row[state] = min(
                     isolated(first_result, case, name, settings.device, environment=empty) for _ in runs
                 )
-        if case.startswith("minilm"):
-            isolated(export, case, folder, settings.device)
-            unused = cache_folders(Path(folder, "unused"))
-            rows["disc"]["exported"] = isolated(first_exported_result, folder, environment=unused)
     return rows
 
 
 def _report(cases: report.Results) -> Iterator[str]:
     yield report.against_inductor("seconds to the first result", cases, {"cold": "cold", "warm": "warm"}, 1)
-    for case, row in cases.items():
-        if spent := row["disc"].get("exported"):
-            ratio = spent / row["inductor"]["warm"]
-            yield f"Exported {case}: {spent:.2f} s, or {ratio:.2f} of Inductor's warm start."
+
+
+def export_and_time(case: str, folder: str, device: str) -> report.Results:
+    """Write the model for both runtimes, and time the loaded one beside the compiled one."""
+    import torch_disc
+    from bench import contenders, workloads
+
+    built = workloads.build("minilm-1x32" if case == CHANGING else case, device)
+    assert isinstance(built, workloads.Inference)
+    calls, sizes = [built.inputs], None
+    if case == CHANGING:
+        calls = [(workloads.tokens(1, length).to(device),) for length in LENGTHS]
+        sizes = torch.export.ShapesCollection()
+        sizes[built.inputs[0]] = {1: torch.export.Dim("length", max=max(LENGTHS))}
+    path = Path(folder, "model.disc")
+    spent = measure.seconds(lambda: torch_disc.export(built.module, built.inputs, path, sizes))
+    torch.save((calls[-1], built.module(*calls[-1]).detach()), Path(folder, "sample.pt"))
+    if device == "cpu":
+        shapes = sizes and sizes.dynamic_shapes(built.module, built.inputs)
+        program = torch.onnx.export(built.module.eval(), built.inputs, dynamic_shapes=shapes, verbose=False)
+        program.save(Path(folder, "model.onnx"))
+
+    models = {
+        "loaded": torch_disc.load(path),
+        "compiled": contenders.compiler("disc", bool(sizes))(built.module),
+    }
+    steps = {name: functools.partial(_call_each, model, calls) for name, model in models.items()}
+    for step, _ in itertools.product(steps.values(), range(3)):  # until no more is being compiled
+        step()
+        torch_disc.wait_for_compiles()
+    with alone():
+        times = measure.interleaved(steps)
+    return {"export": spent, **{name: statistics.median(each) / len(calls) for name, each in times.items()}}
+
+
+@torch.no_grad()
+def _call_each(model: Callable[..., object], calls: Sequence[Sequence[torch.Tensor]]) -> None:
+    for inputs in calls:
+        model(*inputs)
+
+
+def first_loaded_result(folder: str, runtime: str) -> float:
+    """From `load` or from creating the session. The first includes importing our runtime."""
+    inputs, want = torch.load(Path(folder, "sample.pt"))
+    results = []
+    if runtime == "disc":
+        import torch_disc
+
+        def start() -> None:
+            results.append(torch_disc.load(Path(folder, "model.disc"))(*inputs))
+    else:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+
+        def start() -> None:
+            session = onnxruntime.InferenceSession(
+                Path(folder, "model.onnx"), options, ["CPUExecutionProvider"]
+            )
+            feeds = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
+            results.append(torch.from_numpy(session.run(None, feeds)[0]))
+
+    spent = measure.seconds(start)
+    measure.check(runtime, results[0], want)
+    return spent
+
+
+def _run_exported(case: str, settings: Settings) -> report.Results:
+    runtimes = ("disc", "onnxruntime") if settings.device == "cpu" else ("disc",)
+    with tempfile.TemporaryDirectory() as folder:
+        row = isolated(export_and_time, case, folder, settings.device, environment=cache_folders(folder))
+        empty = cache_folders(Path(folder, "empty"))
+        turns = [
+            [isolated(first_loaded_result, folder, runtime, environment=empty) for runtime in runtimes]
+            for _ in range(STARTS)
+        ]
+    return {**row, **dict(zip(runtimes, map(statistics.median, zip(*turns, strict=True)), strict=True))}
+
+
+def _report_exported(cases: report.Results) -> Iterator[str]:
+    def cells(row: report.Results) -> list[str]:
+        starts = [f"{row[key]:.2f}" if key in row else "" for key in ("export", "disc", "onnxruntime")]
+        return [*starts, *(f"{row[key] * 1e3:.2f}" for key in ("loaded", "compiled"))]
+
+    header = ["export, s", "first result, s", "ONNX Runtime's, s", "a call, ms", "torch.compile's, ms"]
+    yield report.table(["exported", *header], [[case, *cells(row)] for case, row in cases.items()])
 
 
 SUITE = Suite(("minilm-1x32", "resnet50-1", "smollm2-token"), _run, _report)
+EXPORTED = Suite(("minilm-1x32", CHANGING, "resnet50-1"), _run_exported, _report_exported)

@@ -15,7 +15,8 @@ from torch_disc.exporting.manifest import Manifest, Ranges, Symbol
 from torch_disc.lowering.hlo.builder import Sizes
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size, symbols_of
-from torch_disc.planning.mutation.overwrites import overwrites
+from torch_disc.planning.mutation.in_region import row_writes, with_writes_in_region
+from torch_disc.planning.mutation.overwrites import overwrites, undone
 from torch_disc.runtime import background
 from torch_disc.specs import Capabilities, Program
 from torch_disc.traits import Trait
@@ -25,13 +26,15 @@ FEW_BUCKETS = 16  # each is one compile at export, so buckets widen until a decl
 SMALLEST_END = 8
 GROWTHS = (2, 4, 8, 16)  # from the end of one bucket to the next
 
+_COPY = torch.ops.aten.copy_.default
+
 
 class GraphPrograms:
     def __init__(
         self, graph: Graph, manifest: Manifest, capabilities: Capabilities, device: torch.device
     ) -> None:
         can_overwrite = Trait.OVERWRITES_INPUTS in capabilities.traits
-        self._graph = _updating_in_place(graph, manifest) if can_overwrite else graph
+        self._graph = _updating_in_place(graph, manifest, capabilities) if can_overwrite else graph
         self._capabilities, self._device = capabilities, device
         self._symbols = [size.expr for size in leaves(graph.inputs, Size)]
         in_shapes = graph.shape_symbols.union(
@@ -84,13 +87,20 @@ def _ladder(symbol: Symbol, growth: int) -> list[tuple[int, int]]:
     return [(1, 1), *shared] if lowest <= 1 else shared
 
 
-def _updating_in_place(graph: Graph, manifest: Manifest) -> Graph:
-    pairs = list(zip(graph.outputs, manifest.outputs, strict=True))
-    returned = [new for new, output in pairs if output.updates is None]
-    write_backs = [
-        Node(torch.ops.aten.copy_.default, (graph.inputs[output.updates], new), {}, None)
-        for new, output in pairs
-        if output.updates is not None
-    ]
-    found = overwrites([graph, *write_backs], returned).get(graph, {})
-    return dataclasses.replace(graph, overwrites=tuple(found.items()))
+def _updating_in_place(graph: Graph, manifest: Manifest, capabilities: Capabilities) -> Graph:
+    """Spells the updates as the write-backs that torch.compile traces, for the planner to decide on."""
+    targets = {i: graph.inputs[x.updates] for i, x in enumerate(manifest.outputs) if x.updates is not None}
+    returned = [var for i, var in enumerate(graph.outputs) if i not in targets]
+    write_backs = [Node(_COPY, (target, graph.outputs[i]), {}, None) for i, target in targets.items()]
+    whole = dataclasses.replace(graph, nodes=(*graph.nodes, *write_backs), outputs=returned)
+    if Trait.GENERATED_KERNELS in capabilities.traits and (writes := row_writes(whole)):
+        whole = with_writes_in_region(whole, writes)
+
+    write_backs = [node for node in whole.nodes if node.op is _COPY]
+    values = {node.args[0]: node.args[1] for node in write_backs}
+    outputs = tuple(values[targets[i]] if i in targets else var for i, var in enumerate(graph.outputs))
+    body = dataclasses.replace(
+        graph, nodes=tuple(n for n in whole.nodes if n.op is not _COPY), outputs=outputs
+    )
+    in_place = overwrites([body, *write_backs], returned).get(body, {})
+    return dataclasses.replace(body, overwrites=tuple(in_place.items()), undone=undone(body))

@@ -19,7 +19,7 @@ from torch_disc.exporting.tracing import Dimensions, Trace, formula
 from torch_disc.lowering.frontend import generator
 from torch_disc.lowering.frontend.importer import import_graph
 from torch_disc.lowering.hlo.builder import Sizes
-from torch_disc.lowering.ir.boundary import row_major
+from torch_disc.lowering.ir.boundary import contiguous_copy
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves, map_leaves
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size
 from torch_disc.lowering.module import lower
@@ -155,7 +155,7 @@ class Model:
     def whole_graph(self) -> Graph:
         inputs = (*self.inputs, *map(Size, self.dimensions.symbols))
         graph = Graph(inputs, tuple(self.nodes), tuple(var for var, _ in self.outputs), self.graph.constants)
-        return row_major(_without_folders(graph))
+        return _row_major(_without_folders(graph))
 
     def lower(self, graph: Graph) -> Program:
         """For any sizes, on any machine."""
@@ -211,6 +211,25 @@ def _dense(var: Var, path: str) -> Var:
     if var.type is None:
         raise UnsupportedError(f"Cannot export {path}, which is not a plain dense tensor.")
     return var
+
+
+def _row_major(graph: Graph) -> Graph:
+    """The same computation on contiguous tensors, with each output apart. The copies lower to nothing."""
+
+    def is_row_major(var: Var) -> bool:
+        t = var.tensor
+        return t.dense_order == tuple(range(t.rank)) and t.offset == 0 and not t.lazy
+
+    inputs, outputs, nodes = list(graph.inputs), list(graph.outputs), list(graph.nodes)
+    for i, var in enumerate(graph.inputs):
+        if isinstance(var, Var) and not is_row_major(var):
+            inputs[i] = contiguous_copy(var).result
+            nodes.insert(0, dataclasses.replace(contiguous_copy(inputs[i]), result=var))
+    for i, var in enumerate(graph.outputs):
+        if not is_row_major(var) or var in graph.inputs or var in graph.outputs[:i]:
+            nodes.append(contiguous_copy(var))
+            outputs[i] = nodes[-1].result
+    return dataclasses.replace(graph, inputs=tuple(inputs), nodes=tuple(nodes), outputs=tuple(outputs))
 
 
 def _without_folders(graph: Any) -> Any:

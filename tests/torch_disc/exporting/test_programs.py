@@ -9,7 +9,6 @@ import torch_disc
 from support import assert_same, counting
 from torch_disc import ConfigurationError
 from torch_disc.cli import main
-from torch_disc.planning.mutation import overwrites
 from torch_disc.traits import Trait
 
 
@@ -73,22 +72,21 @@ def test_what_a_program_has_already_is_not_given_again(program, tmp_path):
         torch_disc.export(program[1], (torch.ones(5), torch.ones(3)), tmp_path / "a", kwargs={"shift": 0.5})
 
 
-def test_a_decoder_with_a_static_cache_generates_eagers_tokens(tmp_path, monkeypatch):
+def test_a_decoder_with_a_static_cache_generates_eagers_tokens(tmp_path):
     transformers = pytest.importorskip("transformers")
     from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
 
     widths = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, initializer_range=0.5, **widths)
     model = transformers.LlamaForCausalLM(config).eval()
-    prompts = [torch.randint(3, 64, (1, length)) for length in (6, 2)]
+    prompts = [torch.randint(3, 64, (1, length)) for length in (8, 2)]
     wanted = [model.generate(ids, max_new_tokens=10, do_sample=False, eos_token_id=None) for ids in prompts]
 
     model.generation_config = transformers.GenerationConfig(use_cache=True, cache_implementation="static")
     length = Dim("length", max=8)
-    program = TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=24).export(
+    program = TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=1024).export(
         input_ids=prompts[0], dynamic_shapes={"input_ids": {1: length}, "cache_position": {0: length}}
     )
-    monkeypatch.setattr(overwrites, "MIN_BYTES", 1)
     torch_disc.export(program, tmp_path / "model.disc")
 
     loaded = torch_disc.load(tmp_path / "model.disc")
@@ -102,7 +100,8 @@ def test_a_decoder_with_a_static_cache_generates_eagers_tokens(tmp_path, monkeyp
                 done, tokens = tokens.shape[1], torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
             assert tokens.tolist() == want.tolist()
     assert (change.executions, change.compiles) == (20, 0)
-    if Trait.OVERWRITES_INPUTS in torch_disc.get_accelerator("cpu").capabilities("xla").traits:
+    traits = torch_disc.get_accelerator("cpu").capabilities("xla").traits
+    if {Trait.OVERWRITES_INPUTS, Trait.GENERATED_KERNELS} <= traits:
         assert len(loaded._executables.choose((1,)).program.overwrites) >= 4  # each layer's keys and values
     with pytest.raises(IndexError):
-        loaded(input_ids=tokens[:, :1], cache_position=torch.tensor([24]))
+        loaded(input_ids=tokens[:, :1], cache_position=torch.tensor([1024]))
