@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import logging
-import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from torch_disc.errors import CompileError, DiscWarning
 from torch_disc.execution.buckets import covers
 from torch_disc.exporting import programs, stored_code
 from torch_disc.exporting.contents import Contents
-from torch_disc.exporting.manifest import Ranges
+from torch_disc.exporting.manifest import Ranges, volume
 from torch_disc.runtime import background, cache
 from torch_disc.runtime.accelerators import Accelerator
 from torch_disc.runtime.cache.memory import Lru
@@ -88,7 +87,7 @@ class Executables:
 
     def _offer(self, stored: dict[Ranges, int]) -> None:
         offered = {*stored, *(ranges for ranges, _ in self._loaded.values())}
-        self._offered = sorted(offered, key=lambda ranges: (_volume(ranges, 1), -_volume(ranges, 0)))
+        self._offered = sorted(offered, key=lambda ranges: (volume(ranges), -volume(ranges, 0)))
 
     def _load(self, ranges: Ranges) -> None:
         """The file's own code stays out of the cache, where `executables=False` would find it."""
@@ -163,7 +162,7 @@ class Executables:
             self._recent.clear()
         self._recent[values] += 1
         exact = tuple(ends and (value, value) for value, ends in zip(values, ranges, strict=True))
-        if self._recent[values] >= HOT_CALLS and _volume(ranges, 1) > MUCH_PADDING * _volume(exact, 1):
+        if self._recent[values] >= HOT_CALLS and volume(ranges) > MUCH_PADDING * volume(exact):
             self._queue(exact)
         elif ranges not in self._stored and self._graph and (own := self._graph.bucket(values)) != ranges:
             self._queue(own)  # a wider one, compiled here, stands in
@@ -178,7 +177,3 @@ class Executables:
             self._queued.add(ranges)
             compiler = self._compiler()  # on this thread, whose thread count the code is for
             background.submit(build)
-
-
-def _volume(ranges: Ranges, end: int) -> int:
-    return math.prod(ends[end] for ends in ranges if ends)

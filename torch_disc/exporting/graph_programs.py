@@ -11,7 +11,7 @@ import torch
 
 from torch_disc.errors import CompileError
 from torch_disc.execution.buckets import SMALLEST_SHARED, power_of_two
-from torch_disc.exporting.manifest import Manifest, Ranges, Symbol
+from torch_disc.exporting.manifest import Manifest, Ranges, Symbol, volume
 from torch_disc.lowering.hlo.builder import Sizes
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size, symbols_of
@@ -22,9 +22,9 @@ from torch_disc.specs import Capabilities, Program
 from torch_disc.traits import Trait
 from torch_disc.warm_start.programs import load_or_lower
 
-FEW_BUCKETS = 16  # each is one compile at export, so buckets widen until a declared range has no more
+FEW_BUCKETS = 16  # each is one compile at export, so a declared range with more takes wider ones
 SMALLEST_END = 8
-GROWTHS = (2, 4, 8, 16)  # from the end of one bucket to the next
+GROWTHS = (2, 4)  # from the end of one bucket to the next; with more, padding would outweigh the work
 
 _COPY = torch.ops.aten.copy_.default
 
@@ -49,9 +49,9 @@ class GraphPrograms:
                 break
 
     def declared(self) -> list[Ranges]:
-        """Buckets for all of the declared range but empty tensors."""
+        """Buckets for all of the declared range but empty tensors, the smallest first."""
         choices: list[Sequence[tuple[int, int] | None]] = [ladder or [None] for ladder in self._ladders]
-        return list(itertools.product(*choices))
+        return sorted(itertools.product(*choices), key=volume)
 
     def bucket(self, values: Sequence[int]) -> Ranges:
         def around(value: int, ladder: Sequence[tuple[int, int]]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,11 @@ ROLES = ("argument", "weight", "seed", "symbol")
 
 # For each symbol, the inclusive range of its values. None is any value.
 Ranges = tuple[tuple[int, int] | None, ...]
+
+
+def volume(ranges: Ranges, end: int = 1) -> int:
+    """The product of the sizes at their ranges' upper ends, or with `end=0` at the lower."""
+    return math.prod(ends[end] for ends in ranges if ends)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torch_disc.lowering.ir.graph import Var
 from torch_disc.lowering.ir.shapes import Size, symbols_of, to_sympy
 from torch_disc.lowering.tables import decompositions
 from torch_disc.runtime.formats.envelope import FormatError
-from torch_disc.torch_private.exported_programs import composite_decompositions
+from torch_disc.torch_private.exported_programs import composite_decompositions, mend_derived_sizes
 from torch_disc.torch_private.modules import uncompiled
 from torch_disc.torch_private.symbolic import PythonPrinter
 from torch_disc.torch_private.tensors import pytree
@@ -49,7 +49,7 @@ def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sha
 
 
 def adopt(program: ExportedProgram) -> Trace:
-    """A program that the user traced. It is left as it is."""
+    """A program that the user traced. Its graph is left as it is."""
     if program.graph_signature.backward_signature is not None:
         raise UnsupportedError("Cannot export a program with a backward pass. Export the forward alone.")
     if not program.example_inputs:
@@ -63,6 +63,7 @@ def adopt(program: ExportedProgram) -> Trace:
     positional = (names or [f"args[{i}]" for i in range(len(args))])[: len(args)]
     keywords = program.call_spec.in_spec.child(1).context
     examples = {**dict(zip(positional, args, strict=True)), **{name: kwargs[name] for name in keywords}}
+    mend_derived_sizes(program)
     return Trace(_decomposed(program), examples, positional)
 
 

@@ -52,6 +52,29 @@ def test_a_program_keeps_its_ranges_and_conditions(program, route, tmp_path):
         loaded(torch.ones(9, 2), torch.ones(4), shift=0.5)
 
 
+class Pairs(nn.Module):
+    def forward(self, x, y):
+        return x.view(-1, 2).sum(1) + y[1:]
+
+
+def test_derived_sizes_of_a_saved_program(tmp_path):
+    half = Dim("half", min=2, max=4)
+    traced = torch.export.export(
+        Pairs(), (torch.ones(6), torch.ones(4)), dynamic_shapes=({0: 2 * half}, {0: half + 1})
+    )
+    torch.export.save(traced, tmp_path / "model.pt2")
+    with pytest.raises(
+        AssertionError, match=r"expected sympy\.Symbol"
+    ):  # or `mend_derived_sizes` is needless
+        torch.export.load(tmp_path / "model.pt2").run_decompositions()
+
+    torch_disc.export(torch.export.load(tmp_path / "model.pt2"), tmp_path / "model.disc")
+    loaded, x, y = torch_disc.load(tmp_path / "model.disc"), torch.randn(8), torch.randn(5)
+    assert_same(loaded(x, y), Pairs()(x, y))
+    with pytest.raises(ValueError, match="at most"):
+        loaded(torch.ones(10), torch.ones(6))
+
+
 def test_the_command_writes_a_program_as_mlir_and_explains_what_it_cannot(program, tmp_path, capsys):
     torch.export.save(program[1], saved := tmp_path / "model.pt2")
     assert main(["export", str(saved)]) == 0
