@@ -4,13 +4,13 @@
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 VENV="${VENV:-$ROOT/.venv}"
 PYTHON="$VENV/bin/python"
-TORCH_REQUIREMENT="${TORCH_REQUIREMENT:-torch==2.13.0}"
+REQUIREMENTS="${TORCH_REQUIREMENT:-torch==2.13.0}"  # pinned versions, separated by white space
 
 ensure_venv() {
     local extras="${1:-}"
     local stamp="$VENV/.installed-${extras:-base}"
     local wanted
-    wanted="$ROOT $TORCH_REQUIREMENT $(cksum < "$ROOT/pyproject.toml")"
+    wanted="$ROOT $REQUIREMENTS $(cd "$ROOT" && cat pyproject.toml setup.py torch_disc/autoload.py | cksum)"
     if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then
         return
     fi
@@ -23,6 +23,7 @@ ensure_venv() {
         "$base" -m venv "$VENV"
     fi
     echo "Installing torch-disc${extras:+[$extras]} into $VENV" >&2
-    "$PYTHON" -m pip install --quiet "$TORCH_REQUIREMENT" --editable "$ROOT${extras:+[$extras]}" >&2
+    "$PYTHON" -m pip install --quiet --requirement <(xargs -n 1 <<< "$REQUIREMENTS") \
+        --editable "$ROOT${extras:+[$extras]}" >&2
     echo "$wanted" > "$stamp"
 }
