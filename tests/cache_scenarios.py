@@ -13,13 +13,19 @@ from unittest import mock
 import torch
 from cache_support import FakeCompiler, source_of
 
-from torch_disc.runtime.cache import locks
+from torch_disc.runtime.cache import locks, remote
 
 NOBODY = 65534
 
 
 def fetch_all(*bodies):
     return [source_of(body) for body in bodies]
+
+
+def fetch_all_and_upload(*bodies):
+    sources = fetch_all(*bodies)
+    remote.open_remote().finish_uploads()
+    return sources
 
 
 def be_impatient(silence=0.5, patience=60):

@@ -74,10 +74,13 @@ class Child:
         self.process.start()
         sender.close()
 
-    def result(self, timeout=120):
+    def result(self, timeout=120, after_exit=False):
         try:
             assert self._receiver.poll(timeout), "the child hangs"
             outcome = self._receiver.recv()
+            if after_exit:
+                self.process.join(timeout)
+                assert self.process.exitcode == 0
         finally:
             self.kill()
         assert isinstance(outcome, Outcome), outcome

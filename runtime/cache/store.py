@@ -1,4 +1,4 @@
-"""The disk cache as a running model sees it: no fault of the folder is an error."""
+"""The disk cache, and the remote one behind it, as a running model sees them: no fault is an error."""
 
 from __future__ import annotations
 
@@ -8,21 +8,26 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from torch_disc import settings
+from torch_disc.counters import count
 from torch_disc.errors import DiscWarning
 from torch_disc.runtime.cache import bundles, locks
 from torch_disc.runtime.cache.folder import Folder, Name
+from torch_disc.runtime.cache.notices import report
+from torch_disc.runtime.cache.remote import Remote, open_remote
 from torch_disc.runtime.cache.trust import distrust
-from torch_disc.runtime.formats.container import Container, pack
+from torch_disc.runtime.formats.container import Container, FormatError, pack
+from torch_disc.torch_private import cache_artifacts
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_reported: dict[tuple[Path | None, str], object] = {}
+_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)  # no fault of the entry, and callers handle it
 
 
 def open_store(cache_dir: str | os.PathLike[str] | None = None) -> Store | None:
@@ -32,14 +37,14 @@ def open_store(cache_dir: str | os.PathLike[str] | None = None) -> Store | None:
         return None
     root = settings.cache_dir(cache_dir)
     if root is None:
-        _report(
+        report(
             None,
             "unusable",
             "torch-disc has no disk cache, since this user has no home folder. "
             "Set TORCH_DISC_CACHE_DIR to a folder of your own, or TORCH_DISC_CACHE=off.",
         )
         return None
-    store = Store(Folder(root), cap, writable=mode is settings.CacheMode.ON)
+    store = Store(Folder(root), cap, writable=mode is settings.CacheMode.ON, remote=open_remote())
     return store if store.is_trusted() else None
 
 
@@ -50,6 +55,7 @@ class Store:
     folder: Folder
     cap: int
     writable: bool
+    remote: Remote | None = None
 
     def is_trusted(self) -> bool:
         root = self.folder.root
@@ -60,7 +66,7 @@ class Store:
         except OSError as error:
             reason = str(error)
         if reason:
-            _report(
+            report(
                 root,
                 "unusable",
                 f"torch-disc will not use the cache in {root}: {reason}, and its entries run as code. "
@@ -71,6 +77,10 @@ class Store:
 
     def get(self, name: Name, decode: Callable[[Container], T]) -> T | None:
         """Decode a verified entry. One that is damaged, or that `decode` rejects, is a miss."""
+        value = self._get_local(name, decode)
+        return self._get_remote(name, decode) if value is None else value
+
+    def _get_local(self, name: Name, decode: Callable[[Container], T]) -> T | None:
         try:
             data = self.folder.read(name, self._administrator())
         except (FileNotFoundError, NotADirectoryError):
@@ -80,6 +90,8 @@ class Store:
             return None
         try:
             value = decode(name.verify(data))
+        except _OUT_OF_MEMORY:
+            raise
         except Exception as error:  # `decode` runs a compiler's loader or an unpickler
             self._report_bad(name, error)
             return None
@@ -91,15 +103,33 @@ class Store:
         bundles.record(self, name)
         return value
 
+    def _get_remote(self, name: Name, decode: Callable[[Container], T]) -> T | None:
+        if self.remote is None or (data := self.remote.get(name)) is None:
+            return None
+        try:
+            value = decode(name.verify(data))
+        except _OUT_OF_MEMORY:
+            raise
+        except Exception as error:
+            self.remote.report_bad(name, f"{error}.")
+            return None
+        count("remote_hits")
+        if self.writable:
+            self.put_packed(name, data)
+        return value
+
     def put(self, name: Name, entry: Container) -> None:
         header = {**entry.header, "kind": name.kind, "key": name.key}
         if self.writable:
-            self.put_packed(name, pack(Container(header, entry.sections)))
+            data = pack(Container(header, entry.sections))
+            self.put_packed(name, data)
+            if self.remote is not None:
+                self.remote.put(name, data)
 
     def put_packed(self, name: Name, data: bytes) -> None:
         root = self.folder.root
         if len(data) > self.cap:
-            _report(
+            report(
                 root,
                 "unusable",
                 f"torch-disc did not cache an entry of {len(data)} bytes, which is more than the whole "
@@ -113,7 +143,7 @@ class Store:
                 log.info("%s was removed during a write; making it again.", root)
                 self.folder.write(name, data, self.cap)
         except OSError as error:
-            _report(
+            report(
                 root,
                 "unusable",
                 f"torch-disc cannot write to its cache in {root} ({error.strerror or error}), so later runs "
@@ -135,7 +165,7 @@ class Store:
         return None if self.writable else self.folder.root.stat().st_uid
 
     def _report_bad(self, name: Name, error: Exception) -> None:
-        _report(
+        report(
             self.folder.root,
             "damaged",
             f"torch-disc ignores the cache entry {self.folder.path(name)} and will rebuild it: {error}. "
@@ -143,10 +173,18 @@ class Store:
         )
 
 
-def _report(root: Path | None, topic: str, message: str) -> None:
-    """Warn once for each folder and topic, and log the repeats."""
-    token = object()
-    if _reported.setdefault((root, topic), token) is token:
-        warnings.warn(message, DiscWarning, stacklevel=3)
+def _load_bundle(bundle: bytes) -> None:
+    store = open_store()
+    if store is None or not store.writable:
+        reason = "its cache is not writable. Set TORCH_DISC_CACHE=on, with a folder of your own."
     else:
-        log.info("%s", message)
+        try:
+            for name, data in bundles.entries(bundle).items():
+                store.put_packed(name, data)
+            return
+        except FormatError as error:
+            reason = f"the bundle is unusable, since {error}. Save it again."
+    warnings.warn(f"torch-disc did not load its cache artifacts: {reason}", DiscWarning, stacklevel=2)
+
+
+cache_artifacts.register_loader(_load_bundle)

@@ -16,6 +16,7 @@ from torch_disc.errors import ConfigurationError
         ("0", "off"),
         ("false", "off"),
         (" ReadOnly ", "readonly"),
+        ("read-only\r\n", "readonly"),
     ],
 )
 def test_cache_mode(text, mode, monkeypatch):
@@ -36,6 +37,12 @@ def test_cache_size(text, size, monkeypatch):
     ("name", "text", "read"),
     [
         ("TORCH_DISC_CACHE", "maybe", settings.cache_mode),
+        ("TORCH_DISC_CACHE", "-1", settings.cache_mode),
+        ("TORCH_DISC_REMOTE_CACHE_MODE", "write", settings.remote_cache),
+        *(
+            ("TORCH_DISC_REMOTE_CACHE_TIMEOUT", text, settings.remote_cache)
+            for text in ("0", "-1", "inf", "9" * 400)
+        ),
         *(
             ("TORCH_DISC_CACHE_SIZE", text, settings.cache_size)
             for text in ("-1", "lots", "nan", "1 XB", "1iB")
@@ -46,6 +53,7 @@ def test_cache_size(text, size, monkeypatch):
     ],
 )
 def test_bad_value_is_an_error_that_names_the_variable(name, text, read, monkeypatch):
+    monkeypatch.setenv("TORCH_DISC_REMOTE_CACHE", "memory://cache")
     monkeypatch.setenv(name, text)
     with pytest.raises(ConfigurationError, match=f"{name} is '"):
         read()
@@ -61,3 +69,43 @@ def test_cache_dir_precedence(monkeypatch):
     monkeypatch.setenv("TORCH_DISC_CACHE_DIR", "~/my cache")
     assert settings.cache_dir() == Path("/home/ü ser/my cache")
     assert settings.cache_dir("here") == Path.cwd() / "here"
+
+
+@pytest.mark.parametrize("padded", [" {}", "{} ", "\t{}\r\n"])
+def test_spaces_around_a_setting_change_nothing(padded, monkeypatch):
+    values = {
+        "XDG_CACHE_HOME": "/xdg",
+        "TORCH_DISC_DUMP_DIR": "~/dumps",
+        "TORCH_DISC_REMOTE_CACHE": "S3://bucket/Folder",
+        "TORCH_DISC_REMOTE_CACHE_SECRET": "open sesame",
+        "TORCH_DISC_REMOTE_CACHE_MODE": "ReadOnly",
+        "TORCH_DISC_REMOTE_CACHE_TIMEOUT": "2.5 s",
+        "TORCH_DISC_CACHE_DIR": "/my cache",
+    }
+    for name, value in values.items():
+        monkeypatch.setenv(name, padded.format(value))
+    assert settings.remote_cache() == settings.RemoteCache("s3://bucket/Folder", b"open sesame", False, 2.5)
+    assert settings.dump_dir() == Path.home() / "dumps"
+    assert settings.cache_dir() == settings.cache_dir(padded.format("")) == Path("/my cache")
+    assert settings.cache_dir(padded.format("/option")) == Path("/option")
+    monkeypatch.setenv("TORCH_DISC_CACHE_DIR", padded.format(""))
+    assert settings.cache_dir() == Path("/xdg/torch_disc")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://bucket/folder", "s3://bucket/folder"),
+        ("/mnt/shared", "/mnt/shared"),
+        ("sftp://me:hush@host:22/cache", "sftp://***@host:22/cache"),
+        ("ftp://me:h/u@s::h@host/cache", "ftp://***@host/cache"),
+        ("simplecache::https://hush@host/cache", "simplecache::https://***@host/cache"),
+        ("https://host/cache?signature=hush", "https://host/cache?***"),
+        ("https://host/cache?user=a@b&signature=hush", "https://***"),
+        ("https://me:hu#sh@host/cache", "https://***"),
+        ("me:hush@host/cache", "***@host/cache"),
+    ],
+)
+def test_a_url_is_shown_without_credentials(url, shown):
+    remote = settings.RemoteCache(url, b"hush", True, 1)
+    assert remote.shown_url == shown and "hush" not in repr(remote)

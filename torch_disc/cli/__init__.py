@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from torch_disc import __version__
 from torch_disc.cli import cache, doctor, export, replay
 from torch_disc.errors import DiscError
 
@@ -20,6 +21,7 @@ COMMANDS = (doctor, cache, export, replay)
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-disc", description="Tools for the disc backend.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(commands)

@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch_disc import __version__, settings
 from torch_disc.cli import cache
+from torch_disc.cli.cache_levels import LocalLevel, RemoteLevel
 from torch_disc.errors import DiscError
-from torch_disc.runtime.cache.folder import Folder
+from torch_disc.runtime.cache.folder import Folder, Name
+from torch_disc.runtime.cache.remote_folder import RemoteError
+from torch_disc.runtime.formats.container import Container, FormatError, pack
 
 if TYPE_CHECKING:
     from torch_disc.runtime.accelerators import Accelerator
@@ -32,7 +35,13 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sections = {"Versions": _versions, "Backend": _backend, "Accelerators": _accelerators, "Cache": _cache}
+    sections = {
+        "Versions": _versions,
+        "Backend": _backend,
+        "Accelerators": _accelerators,
+        "Cache": _cache,
+        "Remote cache": _remote_cache,
+    }
     problems = 0
     for title, section in sections.items():
         print(title, flush=True)
@@ -54,7 +63,7 @@ def _surviving(section: Callable[[], Iterator[str]]) -> Iterator[str]:
 def _versions() -> Iterator[str]:
     yield f"{'python':<19}{platform.python_version()} on {platform.platform()}"
     yield f"{'torch-disc':<19}{__version__}"
-    for name in ("torch", "jax", "jaxlib", *OPTIONAL):
+    for name in ("torch", "jax", "jaxlib", "llvmlite", "filelock", "fsspec", *OPTIONAL):
         try:
             yield f"{name:<19}{importlib.metadata.version(name)}"
         except importlib.metadata.PackageNotFoundError:
@@ -73,9 +82,8 @@ def _backend() -> Iterator[str]:
     if not any(entry.value == ENTRY_POINT for entry in entries):
         yield Problem('torch-disc has not registered the name "disc". Install it with pip.')
     elif len(entries) == 1:
-        from torch._dynamo import lookup_backend
-
         from torch_disc.backend import disc
+        from torch_disc.torch_private.backends import lookup_backend
 
         # A package that torch loads by itself can take the name without an entry point.
         found = lookup_backend("disc")
@@ -143,7 +151,7 @@ def _cache() -> Iterator[str]:
     if root is None:
         yield Problem("This user has no home folder, so nothing is cached. Set TORCH_DISC_CACHE_DIR.")
         return
-    report = cache.info(Folder(root), argparse.Namespace())
+    report = cache.info(LocalLevel(Folder(root)), argparse.Namespace())
     yield from report.lines
     mode = settings.cache_mode()
     nearest = next(folder for folder in (root, *root.parents) if folder.exists())
@@ -151,3 +159,35 @@ def _cache() -> Iterator[str]:
         yield Problem(f"The cache is not used: {report.data['refused']}.")
     elif mode is settings.CacheMode.ON and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         yield Problem(f"Nothing can be stored in {nearest}. Set TORCH_DISC_CACHE_DIR to another folder.")
+
+
+def _remote_cache() -> Iterator[str]:
+    if settings.remote_cache() is None:
+        yield "none"
+        return
+    remote = RemoteLevel.open()
+    yield from cache.info(remote, argparse.Namespace()).lines
+    if listings := remote.listings():
+        try:
+            remote.read(listings[-1].name)
+            yield "secret   fits the newest entry"
+        except FormatError:
+            yield Problem(
+                "The newest entry is damaged, or has another TORCH_DISC_REMOTE_CACHE_SECRET's signature."
+            )
+    if remote.folder.settings.writable:
+        yield from _round_trip(remote)
+    elif not remote.exists():
+        yield Problem(f"There is nothing at {remote}. Check TORCH_DISC_REMOTE_CACHE.")
+
+
+def _round_trip(remote: RemoteLevel) -> Iterator[str]:
+    name = Name("probe", "0" * 64)
+    start = time.perf_counter()
+    remote.write(name, pack(Container({"kind": name.kind, "key": name.key})))
+    remote.read(name)
+    yield f"upload   ok, {time.perf_counter() - start:.2f} s there and back"
+    try:
+        remote.remove(name)
+    except RemoteError as error:  # a running model never deletes
+        yield f"delete   not possible: {error}"

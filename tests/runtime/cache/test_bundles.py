@@ -1,11 +1,13 @@
+from pathlib import Path
+
 import cache_scenarios as scenarios
 import pytest
 import torch
 from cache_support import entry_files, in_new_process, source_of
-from torch.compiler._cache import CacheArtifactManager
+from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
 
+from torch_disc.cli import main
 from torch_disc.errors import DiscWarning
-from torch_disc.runtime.cache.bundles import Bundle
 from torch_disc.runtime.formats.container import Container, pack
 
 
@@ -15,6 +17,13 @@ def test_bundle_carries_hits_and_compiles_of_every_save_to_an_empty_cache(tmp_pa
     monkeypatch.setenv("TORCH_DISC_CACHE_DIR", str(tmp_path / "elsewhere"))
     outcome = in_new_process(scenarios.load_bundle, bundle, "hit", "first", "second", "unused")
     assert (outcome.value, outcome.warnings) == (["disk", "disk", "disk", "compiler"], [])
+
+
+def test_bundle_of_release_0_1_loads_whole_and_is_rebuilt(root, capsys):
+    bundle = (Path(__file__).parents[2] / "fixtures" / "artifacts-1.bin").read_bytes()
+    outcome = in_new_process(scenarios.load_bundle, bundle, "add")
+    assert (outcome.value, outcome.warnings) == (["compiler"], [])
+    assert main(["cache", "verify"]) == 0 and "2 checked" in capsys.readouterr().out
 
 
 def test_clearing_torchs_records_clears_ours(root, tmp_path, monkeypatch):
@@ -31,12 +40,12 @@ def test_clearing_torchs_records_clears_ours(root, tmp_path, monkeypatch):
 )
 def test_bad_bundle_is_a_warning_and_writes_nothing(content, tmp_path):
     with pytest.warns(DiscWarning, match="bundle is unusable"):
-        Bundle("entries", content).populate_cache()
+        CacheArtifactFactory.create("torch_disc", "entries", content).populate_cache()
     assert not list(tmp_path.iterdir())
 
 
 def test_bundle_for_a_cache_that_is_off_is_a_warning(root, monkeypatch):
     monkeypatch.setenv("TORCH_DISC_CACHE", "off")
     with pytest.warns(DiscWarning, match="not writable"):
-        Bundle("entries", pack(Container({}))).populate_cache()
+        CacheArtifactFactory.create("torch_disc", "entries", pack(Container({}))).populate_cache()
     assert not entry_files(root)

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 import torch
 from cache_support import entry_files, make_program, source_of
+from torch.compiler._cache import CacheArtifactManager
 
 from torch_disc.cli import main
 from torch_disc.runtime.cache.folder import Name
@@ -81,10 +83,26 @@ def test_clear_deletes_only_its_own_files(root, cache, tmp_path_factory):
     assert not entry.exists() and all(path.read_text() == "mine" for path in foreign)
 
 
-@pytest.mark.parametrize("action", ["info", "list", "verify", "prune", "clear"])
+@pytest.mark.parametrize("action", ["info", "list", "prune", "clear"])
 def test_missing_folder_is_empty_and_stays_missing(action, tmp_path, cache):
-    cache(action, "--dir", str(tmp_path / "missing"))
+    assert "does not exist" in cache(action, "--dir", str(tmp_path / "missing"))
     assert not (tmp_path / "missing").exists()
+
+
+def test_verify_refuses_a_folder_that_does_not_exist(tmp_path, cache):
+    text = cache("verify", "--dir", str(tmp_path / "missing"), status=2)
+    assert "missing: it does not exist" in text and "damaged" not in text
+
+
+def test_folder_flag_as_shells_pass_it(root, cache):
+    assert "--dir is empty" in cache("clear", "--dir", "", status=2)
+    assert cache("info", "--dir", f" {root}\r", "--json")["entries"] == 3
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"torch-disc {importlib.metadata.version('torch-disc')}\n"
 
 
 def test_runs_as_a_module_without_importing_torch(root):
@@ -96,11 +114,12 @@ def test_runs_as_a_module_without_importing_torch(root):
 
 def test_entries_of_any_kind_are_listed_shown_bundled_and_evicted(root, cache, tmp_path_factory, monkeypatch):
     name = Name("kernel", "f" * 64)
-    open_store().put(name, Container({"symbol": "product"}, {"object": b"\x7fELF"}))
+    with CacheArtifactManager.with_fresh_cache():
+        open_store().put(name, Container({"symbol": "product"}, {"object": b"\x7fELF"}))
+        bundle, _ = torch.compiler.save_cache_artifacts()
     assert cache("info", "--json")["kinds"] == {"executable": 3, "kernel": 1}
     assert cache("show", name.key, "--json")["sections"] == {"object": 4}
     assert "no section" in cache("show", name.key, "--stablehlo", status=2)
-    bundle, _ = torch.compiler.save_cache_artifacts()
     assert cache("clear", "--json")["removed"] == 4
 
     monkeypatch.setenv("TORCH_DISC_CACHE_DIR", str(tmp_path_factory.mktemp("elsewhere")))
