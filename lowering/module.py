@@ -18,6 +18,7 @@ from torch_disc.lowering.hlo.symbols import symbol_dtype
 from torch_disc.lowering.ir.context import mlir_context
 from torch_disc.lowering.ir.graph import Graph, TensorType, Var
 from torch_disc.lowering.ir.shapes import Size, inverse
+from torch_disc.lowering.kernels.selection import use_kernels
 from torch_disc.specs import Capabilities, Program, TensorSpec
 
 
@@ -68,8 +69,11 @@ def lower(
                 results.append(b.failure)
                 kinds.append("device")
             b.emit_many("func.return", results, [])
+            returned = [x.ir.type for x in results]
+            if b.takes_kernels:
+                use_kernels(b)
 
-        signature = ir.FunctionType.get([x.ir.type for x in stored], [x.ir.type for x in results])
+        signature = ir.FunctionType.get([x.ir.type for x in stored], returned)
         main.attributes["sym_name"] = ir.StringAttr.get("main")
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
         if memory:
@@ -82,6 +86,7 @@ def lower(
         except ir.MLIRError as error:
             raise CompileError(f"The StableHLO module is invalid: {error}") from error
 
+        calls = b.kernel_calls.values()
         return Program(
             stablehlo=module.operation.get_asm(enable_debug_info=True, assume_verified=True),
             digest=hashlib.sha256(module.operation.get_asm(assume_verified=True).encode()).hexdigest(),
@@ -90,6 +95,8 @@ def lower(
             scalars=tuple(symbol.name for symbol in passed),
             checks=tuple(b.checks),
             overwrites=tuple(overwrites),
+            kernels=tuple(dict.fromkeys(call.spec for call in calls)),
+            kernel_ops=tuple(where.partition(" ")[0] for call in calls for where in call.serves if where),
         )
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import sympy
@@ -21,10 +21,12 @@ import torch
 from jaxlib.mlir import ir
 
 from torch_disc.lowering.hlo.operations import OPERATIONS
+from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.ir.dtypes import ELEMENTS, to_numpy
 from torch_disc.lowering.ir.shapes import Dim, NeedsStaticSizes, Scalar, Shape, Size, numel, substitute
-from torch_disc.specs import Capabilities, Check
+from torch_disc.specs import Capabilities, Check, KernelSpec
 from torch_disc.torch_private.symbolic import ValueRanges, bound_sympy
+from torch_disc.traits import Trait
 
 Operand: TypeAlias = "Value | Scalar"
 Type: TypeAlias = tuple[torch.dtype, Sequence[Dim]]
@@ -107,6 +109,13 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
 
 
+class KernelCall(Protocol):
+    spec: KernelSpec
+    serves: Sequence[str]  # the ATen op and the user's line of each part
+
+    def end_lingering(self, op: Operation) -> None: ...
+
+
 class Builder:
     """The state of one module while it is built, inside an MLIR context, location and insertion point."""
 
@@ -121,10 +130,20 @@ class Builder:
         self.failure: Value | None = None  # the number of the first check that failed, or 0
         self.opaque_true: Value | None = None  # set inside loops, where it stands in for barriers
         self.where = ""  # the op and the user's line that are being lowered
+        self.operations: list[Operation] = []  # of the present block, if kernels may replace some
+        self._tensors: dict[ir.Value, Tensor] = {}
+        self.kernel_calls: dict[Operation, KernelCall] = {}
+        self._records = Trait.GENERATED_KERNELS in capabilities.traits and not sizes.unbounded
+        self._depth = 0  # of regions
         self._memo: dict[Hashable, Any] = {}
         self._types: dict[Hashable, ir.Type] = {}
         self._bounds: dict[Size, int] = {}
         self._specialized: dict[Size, Any] = {}
+
+    @property
+    def takes_kernels(self) -> bool:
+        """Not in a branch or a loop."""
+        return self._records and not self._depth
 
     def specialize(self, value: Any) -> Any:
         """Substitute the symbols whose values this module is built for."""
@@ -181,11 +200,28 @@ class Builder:
             attributes={key: _attribute(value) for key, value in attributes.items()},
             regions=len(bodies),
         )
+        outer, self.operations = self.operations, []
         for index, fill in enumerate(bodies):
             fill(operation.regions[index])
-        return [
-            Value(self, operation.results[i], dtype, tuple(shape)) for i, (dtype, shape) in enumerate(results)
-        ]
+        nested, self.operations = self.operations, outer
+        values = [Value(self, operation.results[i], t, tuple(s)) for i, (t, s) in enumerate(results)]
+        if self._records:
+            inner = {x for op in nested for x in op.results}
+            captured = [x for op in nested for x in op.operands if x.producer and x not in inner]
+            read, made = [*map(self.tensor, operands), *captured], list(map(self.tensor, values))
+            outer.append(
+                Operation(operation, name.rpartition(".")[2], read, made, attributes, nested, self.where)
+            )
+            for tensor in made:
+                tensor.producer = outer[-1]
+        return values
+
+    def tensor(self, x: Value) -> Tensor:
+        if (found := self._tensors.get(x.ir)) is None:
+            found = self._tensors[x.ir] = Tensor(
+                x.ir, x.dtype, tuple(map(int, self.stored_shape(x.shape))), x.shape
+            )
+        return found
 
     def emit(
         self,
@@ -217,10 +253,11 @@ class Builder:
     def _scope(self) -> Iterator[None]:
         # Nothing made inside is visible outside, and a reducer may use nothing from outside.
         outer, self._memo = self._memo, {}
+        self._depth += 1
         try:
             yield
         finally:
-            self._memo = outer
+            self._memo, self._depth = outer, self._depth - 1
 
     def bind(self, symbol: sympy.Symbol, value: Value) -> None:
         """Give a symbol a value that the module computes."""

@@ -57,7 +57,9 @@ def reduce_many(
     order = memory_order(operands[0]) or range(len(shape))
     operands = [transpose(x, order) for x in operands]
     places = sorted(order.index(axis) for axis in axes)
-    if len(operands) == 1 and Trait.FUSES_SHORT_REDUCTIONS in b.capabilities.traits:
+    is_kernel = b.takes_kernels and combine in (add, maximum, minimum)
+    is_kernel = is_kernel and reduces_lines(operands[0].dtype, b.stored_shape(operands[0].shape), places)
+    if len(operands) == 1 and not is_kernel and Trait.FUSES_SHORT_REDUCTIONS in b.capabilities.traits:
         operands = [_first_stage(operands[0], starts[0], body, places)]
     left = [axis for axis in order if axis not in axes]
     types = [(x.dtype, [shape[axis] for axis in left]) for x in operands]
@@ -69,6 +71,13 @@ def reduce_many(
     return [
         broadcast_in_dim(x, kept, [axis for axis in range(len(shape)) if axis not in axes]) for x in results
     ]
+
+
+def reduces_lines(dtype: torch.dtype, shape: Sequence[Dim], axes: Sequence[int]) -> bool:
+    """Whether a generated kernel takes this sum or extreme. One thread reduces each line."""
+    is_last = list(axes) == list(range(len(shape) - len(axes), len(shape)))
+    columns = numel(shape[axis] for axis in axes)
+    return dtype == torch.float32 and is_last and 16 <= columns <= 1 << 18 and numel(shape) >= 1 << 11
 
 
 def _first_stage(x: Value, start: Value, body: Callable[[ir.Region], None], axes: Sequence[int]) -> Value:

@@ -16,6 +16,7 @@ from torch_disc.lowering.hlo.builder import Broadcast, Reshaped, Value
 from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.graph import Node
 from torch_disc.lowering.ir.shapes import Dim, Scalar, is_static, numel, replaced, without
+from torch_disc.lowering.kernels import attention as kernel
 from torch_disc.lowering.registry import lowers
 from torch_disc.traits import Trait
 
@@ -163,6 +164,10 @@ def attend(
 ) -> list[Value]:
     """The result and each query's logsumexp. With a `diagonal`, query i sees the keys up to i + diagonal."""
     b, dtype = query.builder, opmath(query.dtype)
+    if kernel.has_kernel(query, key, value) and diagonal in (None, 0):
+        if (mask := _unexpanded(mask, query)) is not None:
+            mask = hlo.broadcast(mask, replaced(mask.shape, 3, key.shape[POSITION]))
+        return kernel.attend(query, key, value, mask, diagonal, _scale(query, scale))
     if _unrepeated(key).shape[1] == _unrepeated(value).shape[1]:
         key, value = _unrepeated(key), _unrepeated(value)
     query, key, value = map(as_factor, (query, key, value))

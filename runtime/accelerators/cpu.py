@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import platform
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jaxlib.version
@@ -12,6 +10,7 @@ import torch
 
 from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
 from torch_disc.runtime.compilers import Compiler
+from torch_disc.runtime.kernels.processors import host_processor, instruction_sets
 from torch_disc.specs import Capabilities
 from torch_disc.traits import Defect, Feature, Trait
 
@@ -36,12 +35,13 @@ XLA_TRAITS = frozenset(
         Trait.DUPLICATES_PRODUCERS,
         Trait.DEFERS_RESULTS,
         Trait.FUSES_SHORT_REDUCTIONS,
-        Trait.PACKS_RIGHT_OPERAND,
         Trait.BFLOAT16_DOT,
-        Trait.SERIAL_MATVEC,
+        Trait.SCALAR_KERNELS,
+        Trait.SCALAR_TRIGONOMETRY,
+        Trait.WIDENS_BFLOAT16,
         Trait.CONVOLUTION_BY_PRODUCTS,
         Trait.WINOGRAD,
-        Trait.SLOW_LONG_ATTENTION,
+        *([Trait.GENERATED_KERNELS] if host_processor() else []),
         Trait.SLOW_SORT,
         # From 0.12, jaxlib has no way to let XLA write to memory that it does not own.
         Trait.OVERWRITES_INPUTS if jaxlib.version.__version_info__ < (0, 12) else Trait.UPDATES_IN_PIECES,
@@ -95,28 +95,19 @@ class Cpu(Accelerator):
         return torch.get_num_threads()
 
     def fingerprint(self, device: torch.device) -> str:
-        return f"{platform.machine()} {_instruction_sets()}"
+        return f"{platform.machine()} {' '.join(sorted(instruction_sets()))}"
 
     def create_compiler(self, name: str, device: torch.device) -> Compiler:
         if name == "iree":
             from torch_disc.runtime.compilers.iree import IreeCompiler
 
             return IreeCompiler(self, device, IREE_FLAGS)
-        return super().create_compiler(name, device)
+        from torch_disc.runtime.compilers.with_kernels import KernelCompiler
+
+        compiler, processor = super().create_compiler(name, device), host_processor()
+        return KernelCompiler(compiler, processor) if processor else compiler
 
     def link(self, device: torch.device) -> Link:
         from torch_disc.runtime.xla.host_link import HostLink
 
         return HostLink(self.threads(), XLA_FLAGS)
-
-
-@functools.cache
-def _instruction_sets() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        with cpuinfo.open() as lines:
-            for line in lines:
-                label, _, features = line.partition(":")
-                if label.strip() in ("flags", "Features"):
-                    return " ".join(sorted(features.split()))
-    return f"{platform.processor()} {torch.backends.cpu.get_cpu_capability()}"

@@ -18,6 +18,7 @@ from torch_disc.runtime.cache.keys import make_key
 from torch_disc.runtime.cache.memory import MemoryCache
 from torch_disc.runtime.cache.store import open_store
 from torch_disc.runtime.compilers import Compiler
+from torch_disc.runtime.compilers.with_kernels import KernelCompiler
 from torch_disc.runtime.formats.container import Container, FormatError
 from torch_disc.runtime.formats.encoding import to_json
 from torch_disc.specs import Artifact, Executable, Program, TensorSpec
@@ -129,7 +130,10 @@ class _Slot:
 
     def compile(self) -> bytes:
         start = time.perf_counter()
-        binary = self.compiler.compile(self.program)
+        if isinstance(self.compiler, KernelCompiler):
+            binary = self.compiler.compile(self.program, self.store)
+        else:
+            binary = self.compiler.compile(self.program)
         count("compile_seconds", time.perf_counter() - start)
         count("compiles")
         return binary

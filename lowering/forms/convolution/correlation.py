@@ -9,7 +9,6 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.convolution import direct, patches
 from torch_disc.lowering.forms.convolution.winograd import POINTS, winograd, winograd_kernel_gradient
-from torch_disc.lowering.forms.products import LANES
 from torch_disc.lowering.forms.windows import Window
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.shapes import Shape, is_static, numel
@@ -78,11 +77,8 @@ def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
     if _can_gather(x, window):
         if tile := _winograd_tile(x, kernel.shape, window):
             return winograd(x, kernel, window, tile)
-        pixels = x.shape[0] * numel(window.counts)
-        if 2 * pixels <= kernel.shape[0] and min(kernel.shape[:2]) >= MANY_CHANNELS:
-            return patches.by_columns(x, kernel, window)
         # XLA's own kernel copies no patches, but is slow on few channels.
-        if patches.piece_count(x, window) <= (1 if x.shape[1] >= LANES else patches.MAX_PIECES):
+        if patches.piece_count(x, window) <= (1 if x.shape[1] >= 16 else patches.MAX_PIECES):
             return patches.by_rows(x, kernel, window)
     return direct.native(x, kernel, window, groups)
 

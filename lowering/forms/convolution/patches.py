@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms.convolution.direct import channels_first, channels_last, in_channels_last
-from torch_disc.lowering.forms.products import FEW_ROWS, LANES, left_product, matrix_product
+from torch_disc.lowering.forms.convolution.direct import channels_first, channels_last
+from torch_disc.lowering.forms.products import matrix_product
 from torch_disc.lowering.forms.windows import Window
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.shapes import Shape, numel
@@ -56,21 +56,6 @@ def by_rows(x: Value, kernel: Value, window: Window) -> Value:
         weight = hlo.transpose(hlo.reshape(hlo.materialize(channels_last(kernel)), (outputs, depth)), (1, 0))
     product = hlo.concatenate([matrix_product(rows, weight) for _, rows in _pieces(x, window)], 0)
     return channels_first(hlo.reshape(product, (x.shape[0], *window.counts, outputs)))
-
-
-def by_columns(x: Value, kernel: Value, window: Window) -> Value:
-    """The kernel, as it lies in memory, times a column for each window. For few of them."""
-    b, (batch, channels), outputs = x.builder, x.shape[:2], kernel.shape[0]
-    pixels = int(batch * numel(window.counts))
-    planes = hlo.materialize(hlo.moveaxis(window.padded(x, 0), 1, 0))
-    places = _places(b, planes.shape[1:], window, window.size)
-    places = hlo.materialize(hlo.pad(places, 0, (0, 0), (0, -pixels % LANES)))
-    patches = hlo.take(hlo.reshape(planes, (channels, numel(planes.shape[1:]))), places, 1)
-    depth = channels * window.volume
-    columns = hlo.reshape(hlo.materialize(patches, moved=True), (depth, places.shape[1]))
-    product = hlo.slice(left_product(hlo.reshape(kernel, (outputs, depth)), columns), 1, 0, pixels)
-    result = hlo.moveaxis(hlo.reshape(product, (outputs, batch, *window.counts)), 0, 1)
-    return result if pixels <= FEW_ROWS else in_channels_last(result)
 
 
 def kernel_gradient(grad: Value, x: Value, window: Window) -> Value:

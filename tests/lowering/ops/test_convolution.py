@@ -23,7 +23,7 @@ CASES = [
     ("depthwise", (2, 3, 9), (6, 1, 3), {"groups": 3, "dilation": 2}),
     ("winograd", (2, 64, 19, 16), (72, 64, 3, 3), {"padding": 1}),
     ("winograd", (2, 64, 22, 15), (64, 64, 3, 3), {"padding": (0, 3)}),
-    ("by_columns", (2, 64, 6, 5), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
+    ("by_rows", (2, 64, 6, 5), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
 ]
 
 

@@ -1,0 +1,38 @@
+"""The operations that a Builder has emitted, as a graph that passes can walk without asking MLIR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxlib.mlir import ir
+
+from torch_disc.lowering.ir.shapes import Shape
+
+
+@dataclass(eq=False)
+class Tensor:
+    ir: ir.Value
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # as stored
+    true_shape: Shape
+    producer: Operation | None = None
+    users: list[Operation] = field(default_factory=list)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Operation:
+    ir: ir.Operation
+    name: str  # with no dialect
+    operands: list[Tensor]  # followed by whatever its regions read
+    results: list[Tensor]
+    attributes: Mapping[str, Any]
+    nested: list[Operation]  # in its regions
+    where: str  # the ATen op and the user's line

@@ -1,0 +1,89 @@
+"""Attention as one call, on queries, keys and values where they lie."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_disc.kernel_specs import THIN_ROWS, Access, Attention
+from torch_disc.lowering import hlo
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.hlo.record import Tensor
+from torch_disc.lowering.ir.shapes import Dim, is_static
+from torch_disc.lowering.kernels.calls import Call
+from torch_disc.lowering.kernels.terms import FLOATS
+from torch_disc.lowering.kernels.views import Matrices, Move, View, source_of
+
+LEAST_WORK = 1 << 14  # multiply-adds
+WIDEST_HEAD = 512
+READING_COST = 8  # of a key's element, in multiply-adds
+
+
+def _work(query: Value, key: Value, value: Value) -> int:
+    batch, heads, queries, keys = map(int, query.builder.stored_shape((*query.shape[:3], key.shape[2])))
+    return batch * heads * max(queries, READING_COST) * keys * int(query.shape[3] + value.shape[3])
+
+
+def has_kernel(query: Value, key: Value, value: Value) -> bool:
+    return (
+        query.builder.takes_kernels
+        and query.dtype in FLOATS
+        and is_static(query.shape[1], key.shape[1], query.shape[3], value.shape[3])
+        and 2 <= min(query.shape[3], value.shape[3]) <= max(query.shape[3], value.shape[3]) <= WIDEST_HEAD
+        and _work(query, key, value) >= LEAST_WORK
+    )
+
+
+def _memory(
+    x: Tensor, sizes: tuple[int, int, int], moves: tuple[Move, ...], may_widen: bool
+) -> Matrices | None:
+    """The earliest tensor in which each line of `x` is one run."""
+    source = source_of(x, moves)
+    if (
+        source
+        and (may_widen or source[0].dtype == x.dtype)
+        and (found := _memory(source[0], sizes, source[1], may_widen))
+    ):
+        return found
+    found = Matrices.of(x, moves, sizes)
+    return found if found and found.columns == View.dense(sizes[2]).digits else None
+
+
+def attend(
+    query: Value, key: Value, value: Value, mask: Value | None, diagonal: Dim | None, scale: Value
+) -> list[Value]:
+    """The result and each query's logsumexp. The mask has four axes, and a float32 for each key."""
+    b, call = query.builder, Call(query.builder)
+    batch, heads, queries, _ = map(int, b.stored_shape(query.shape))
+    width = int(value.shape[3])
+
+    def read(x: Value, may_widen: bool = True) -> Access:
+        own_batch, own_heads, lines, columns = map(int, b.stored_shape(x.shape))
+        # Each of its heads serves a group of the queries' heads.
+        axes = [(0, own_batch), (None, batch // own_batch), (1, own_heads), (None, heads // own_heads)]
+        axes += [(2, lines), (3, columns)]
+        move = Move((own_batch, own_heads, lines, columns), tuple((axis, 0, size, 1) for axis, size in axes))
+        memory = _memory(b.tensor(x), (batch * heads, lines, columns), (move,), may_widen)
+        assert memory is not None
+        return call.read(memory)
+
+    operands = read(query), read(key), read(value), call.read(Matrices(b.tensor(scale), 0, (), (), ()))
+    added = None if mask is None else read(mask, may_widen=False)
+    # Position before head, as eager lays it out and as the next layer reads it.
+    places = ((batch, queries * heads * width), (heads, width)), ((queries, heads * width),)
+    result = call.write(query.dtype, (query.shape[0], query.shape[2], heads, width), places, True)
+    logsumexp = call.write(torch.float32, query.shape[:3], (((batch * heads, queries),), ()), True)
+    description = Attention(
+        call.extent(query.shape[:2]),
+        call.argument(query.shape[2]),
+        call.argument(key.shape[2]),
+        None if diagonal is None else call.argument(diagonal),
+        queries <= THIN_ROWS,
+        int(query.shape[3]),
+        width,
+        *operands,
+        added,
+        result,
+        logsumexp,
+    )
+    results = call.emit(description, _work(query, key, value), [b.where])
+    return [hlo.transpose(results[0], (0, 2, 1, 3)), results[1]]

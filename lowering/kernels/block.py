@@ -1,0 +1,88 @@
+"""The body of a function while kernels replace parts of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.hlo.record import Operation, Tensor
+
+
+class Block:
+    def __init__(self, b: Builder) -> None:
+        self.b, self._return = b, b.operations[-1]
+        self.operations = list(b.operations)  # each after those that it reads
+        self.removed: set[Operation] = set()
+        for op in b.operations:
+            _link(op)
+        self._remove_unused(self.operations)
+
+    def _remove_unused(self, candidates: Iterable[Operation]) -> None:
+        pending = list(candidates)
+        while pending:
+            op = pending.pop()
+            if op is not self._return and op not in self.removed and not any(x.users for x in op.results):
+                self._remove(op)
+                pending += [x.producer for x in op.operands if x.producer]
+        self.operations = [op for op in self.operations if op not in self.removed]
+
+    def _remove(self, op: Operation) -> None:
+        self.removed.add(op)
+        for x in op.operands:
+            x.users.remove(op)
+
+    def replace(
+        self, old: Sequence[Operation], waiting: Collection[Operation], new: Sequence[Operation],
+        results: Mapping[Tensor, Value],
+    ) -> None:  # fmt: skip
+        """Put `new` where the last of `old` was, and after it those `waiting` for a result of `old`."""
+        end = self.operations.index(old[-1]) + 1
+        head = self.operations[:end]
+        moved = [op for op in head if op in waiting]
+        self.operations[:end] = [*(op for op in head if op not in waiting), *new, *moved]
+        for op in new:
+            _link(op)
+        for op in old:
+            self._remove(op)
+        for before, value in results.items():
+            after = self.b.tensor(value)
+            before.ir.replace_all_uses_with(value.ir)
+            for user in before.users:
+                user.operands[user.operands.index(before)] = after
+            after.users, before.users = after.users + before.users, []
+        self._remove_unused(x.producer for op in old for x in op.operands if x.producer)
+
+    def finish(self) -> None:
+        """Make the module's text agree."""
+        if calls := [op for op in self.operations if op in self.b.kernel_calls]:
+            self.b.kernel_calls[calls[-1]].end_lingering(calls[-1])
+        placed: set[Operation] = set()
+
+        def place(op: Operation) -> None:
+            if op in placed:
+                return
+            placed.add(op)
+            for x in op.operands:  # a size or a constant may have been made elsewhere
+                if x.producer:
+                    place(x.producer)
+            if op is not self._return:
+                op.ir.move_before(self._return.ir)
+
+        for op in self.operations:
+            place(op)
+        # Readers go first. A replacement may be newer than its readers, so the order is not just reversed.
+        unused = [op for op in reversed(self.b.operations) if op not in placed]
+        while unused:
+            unused = [op for op in unused if not self._erase(op)]
+
+    def _erase(self, op: Operation) -> bool:
+        if any(True for x in op.results for _ in x.ir.uses):
+            return False
+        self.b.kernel_calls.pop(op, None)
+        op.ir.erase()
+        return True
+
+
+def _link(op: Operation) -> None:
+    for x in op.operands:
+        x.users.append(op)

@@ -1,0 +1,128 @@
+"""Gathers the operands, results and run-time numbers of one call of a kernel, and emits it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxlib.mlir import ir
+
+from torch_disc.kernel_specs import (
+    LINGERS,
+    WORKERS,
+    Access,
+    Argument,
+    Axis,
+    Description,
+    Digit,
+    Extent,
+    to_spec,
+)
+from torch_disc.lowering import hlo
+from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.ir.shapes import Dim, is_static, numel
+from torch_disc.lowering.kernels.views import Digits, Matrices
+
+WORK_PER_THREAD = 1 << 18  # in multiply-adds of a product: a few microseconds
+TYPED_FFI = 4
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Call:
+    """Describe what is read before what is written, since the results' buffers follow the operands'."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self._operands: list[Tensor] = []
+        self._results: list[tuple[torch.dtype, Sequence[Dim]]] = []
+        self._arguments: list[Dim] = [1, 1]
+
+    def argument(self, number: Dim) -> Argument:
+        self._arguments.append(number)
+        return Argument(len(self._arguments) - 1)
+
+    def axis(self, digits: Digits, is_fixed: bool = False) -> Axis:
+        """Unless it is fixed, other sizes and strides take the same kernel."""
+        if not any(stride for _, stride in digits):
+            return ()
+        number = (lambda n: n) if is_fixed else self.argument
+        return tuple(
+            Digit(number(size) if i else 0, number(stride)) for i, (size, stride) in enumerate(digits)
+        )
+
+    def extent(self, shape: Sequence[Dim]) -> Extent:
+        """Of some axes taken as one, without their padding."""
+        count, shape = self.argument(numel(shape)), [size for size in shape if size != 1]
+        if is_static(*shape[1:]):
+            return Extent(count, (Digit(0, 1),))
+        strides = (numel(self.b.stored_shape(shape[axis + 1 :])) for axis in range(len(shape)))
+        places = (Digit(*map(self.argument, pair)) for pair in zip(shape, strides, strict=True))
+        return Extent(count, tuple(places))
+
+    def read(self, source: Matrices, has_fixed_lines: bool = False) -> Access:
+        assert not self._results
+        self._operands.append(source.tensor)
+        return Access(
+            len(self._operands),
+            dtype_name(source.tensor.dtype),
+            self.argument(source.start),
+            self.axis(source.batches),
+            self.axis(source.lines, has_fixed_lines),
+            self.axis(source.columns, is_fixed=True),
+        )
+
+    def write(
+        self, dtype: torch.dtype, shape: Sequence[Dim], axes: Sequence[Digits], has_columns: bool
+    ) -> Access:
+        """Another result. `axes` say where its batches and lines are."""
+        self._results.append((dtype, shape))
+        number, columns = len(self._operands) + len(self._results), (Digit(0, 1),) * has_columns
+        return Access(number, dtype_name(dtype), 0, self.axis(axes[0]), self.axis(axes[1]), columns)
+
+    def emit(self, description: Description, work: int, serves: Sequence[str]) -> list[Value]:
+        """`work` is in multiply-adds, and `serves` has the ATen op and the user's line of each part."""
+        b, self.spec, self.serves = self.b, to_spec(description), serves
+        self._arguments[WORKERS] = min(max(work // WORK_PER_THREAD, 1), 1 << 16)
+        operands = [self._numbers(), *(Value(b, x.ir, x.dtype, x.shape) for x in self._operands)]
+        results = b.emit_many(
+            "custom_call",
+            operands,
+            self._results,
+            call_target_name=ir.StringAttr.get(self.spec.name),
+            api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), TYPED_FFI),
+            backend_config=ir.DictAttr.get(),
+            operand_layouts=_row_major([x.rank for x in operands]),
+            result_layouts=_row_major([len(shape) for _, shape in self._results]),
+        )
+        b.kernel_calls[b.operations[-1]] = self
+        return results
+
+    def end_lingering(self, op: Operation) -> None:
+        """After the module's last kernel, no thread waits for another."""
+        self._arguments[LINGERS] = 0
+        numbers = self._numbers()
+        op.ir.operands[0], op.operands[0] = numbers.ir, self.b.tensor(numbers)
+
+    def _numbers(self) -> Value:
+        b, numbers = self.b, self._arguments
+        known = b.constant([n if is_static(n) else 0 for n in numbers], torch.int64)
+
+        def with_sizes() -> Value:
+            # Bounded, so that no symbol's value, such as a rehearsal's zero, leads out of a buffer.
+            sizes = {n: hlo.scalar(b, n, torch.int64) for n in numbers if not is_static(n)}
+            bounded = {n: hlo.minimum(hlo.maximum(x, 0), b.stored(n)) for n, x in sizes.items()}
+            places = {n: b.constant([n == other for other in numbers], torch.int64) for n in sizes}
+            return functools.reduce(hlo.add, (places[n] * bounded[n] for n in sizes), known)
+
+        return b.once(("arguments", *numbers), with_sizes)
+
+
+def _row_major(ranks: Sequence[int]) -> ir.Attribute:
+    orders = (np.arange(rank, dtype=np.int64)[::-1].copy() for rank in ranks)
+    return ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders])

@@ -1,0 +1,120 @@
+"""Grows the set of operations that one call of a kernel replaces."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from torch_disc.kernel_specs import Access, Description
+from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.kernels.block import Block
+from torch_disc.lowering.kernels.calls import Call
+from torch_disc.lowering.kernels.terms import Sizes, Terms, is_elementwise
+from torch_disc.lowering.kernels.views import Move, View
+
+REACH = 96  # operations past the last member, in which another is looked for
+MOST_MEMBERS, MOST_OPERANDS = 256, 40
+LONGEST_INLINED = 48
+_COSTLY = {"exponential", "log", "logistic", "tanh", "erf", "divide", "sqrt", "rsqrt"}
+
+
+class Group:
+    def __init__(self, block: Block, seed: Operation) -> None:
+        self.block, self.seed, self.call = block, seed, Call(block.b)
+        self.members = {seed: None}  # an ordered set
+        self._waiting: set[Operation] = set()  # others that read a member's result, directly or not
+        self._stored: dict[object, int] = {}  # the call's result for each term
+        self._results: dict[Tensor, int] = {}
+        self._inlined = 0
+
+    def holds(self, x: Tensor) -> bool:
+        return x.producer in self.members
+
+    def grow(self, admits: Callable[[Operation], bool]) -> None:
+        """Nothing is admitted that needs an outsider which itself needs a member."""
+        operations = self.block.operations
+        start = last = operations.index(self.seed)
+        outside = set(self.seed.operands)
+        for position, op in enumerate(operations[start + 1 :], start + 1):
+            if position > last + REACH:
+                break
+            has_room = len(self.members) < MOST_MEMBERS and len(outside) < MOST_OPERANDS
+            if any(x.producer in self._waiting for x in op.operands):
+                self._waiting.add(op)
+            elif has_room and admits(op):
+                self.members[op], last = None, position
+                outside.update(x for x in op.operands if not self.holds(x) and not _is_constant(x))
+            elif any(map(self.holds, op.operands)):
+                self._waiting.add(op)
+        self._trim()
+
+    def _trim(self) -> None:
+        """Leave out a last cheap step whose operands are stored anyway: its reader can take it."""
+        for op in reversed(list(self.members)):
+            if (
+                op.name in _COSTLY
+                or op.name == "optimization_barrier"
+                or not (is_elementwise(op) or Move.of(op))
+            ):
+                continue
+            own = [x for x in op.operands if self.holds(x)]
+            is_free = op.name in ("reshape", "broadcast_in_dim") or all(map(self.is_stored, own))
+            if is_free and not any(user in self.members for user in op.results[0].users):
+                del self.members[op]
+                self._waiting.add(op)
+
+    def is_stored(self, x: Tensor) -> bool:
+        return any(user not in self.members for user in x.users)
+
+    def terms(self) -> Terms:
+        """A formula that also takes in the producers which nothing else reads."""
+
+        @functools.cache
+        def is_private(op: Operation, depth: int = 0) -> bool:
+            if op in self.members:
+                return True
+            can_pass = depth < LONGEST_INLINED and (is_elementwise(op) or Move.of(op) is not None)
+            return can_pass and all(is_private(user, depth + 1) for user in op.results[0].users)
+
+        def inlines(op: Operation) -> bool:
+            self._inlined += 1
+            return self._inlined <= LONGEST_INLINED and is_private(op)
+
+        return Terms(inlines)
+
+    def store(self, x: Tensor, key: object, sizes: Sizes, has_columns: bool = True) -> Access | None:
+        """Where the kernel must write `x`, unless it writes the same elements under `key` already."""
+        key = (key, x.dtype, x.numel)
+        is_new = key not in self._stored
+        self._results[x] = self._stored.setdefault(key, len(self._stored))
+        axes = View.dense(x.numel).split(sizes)
+        assert axes is not None
+        return self.call.write(x.dtype, x.true_shape, axes, has_columns) if is_new else None
+
+    def replace(self, description: Description, work: int) -> None:
+        b = self.block.b
+        count, serves = len(b.operations), list(dict.fromkeys(op.where for op in self.members))
+        with self.seed.ir.location:
+            values = self.call.emit(description, work, serves)
+            results = {x: values[i] for x, i in self._results.items()}
+            for x, value in results.items():
+                if b.stored_shape(value.shape) != x.shape:
+                    results[x] = b.emit("reshape", [value], x.dtype, x.true_shape)
+        self.block.replace(list(self.members), self._waiting, b.operations[count:], results)
+
+
+def _is_constant(x: Tensor) -> bool:
+    while x.producer and x.producer.name in ("broadcast_in_dim", "reshape", "transpose", "convert"):
+        x = x.producer.operands[0]
+    return x.producer is not None and x.producer.name == "constant"
+
+
+def fills_padding(group: Group, op: Operation) -> bool:
+    """Only a choice that is made outside can give padding a value that something then counts on."""
+    return op.name == "select" and not group.holds(op.operands[0])
+
+
+def operand_terms(terms: Terms, operands: Sequence[Tensor], sizes: Sizes) -> Sequence[int]:
+    found = [terms.of(x, sizes) for x in operands]
+    assert None not in found
+    return [number for number in found if number is not None]

@@ -1,0 +1,118 @@
+"""Writes elementwise operations as the terms of a kernel's formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from torch_disc.kernel_specs import OPERATIONS, Apply, Constant, Term
+from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.kernels.calls import Call, dtype_name
+from torch_disc.lowering.kernels.views import Matrices, Move, is_widening, source_of
+
+Sizes: TypeAlias = tuple[int, int, int]  # of the batches, lines and columns
+Draft: TypeAlias = Term | Matrices
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_ON_TRUTHS = ("and", "or", "not")
+_COPIES = ("reshape", "optimization_barrier")
+
+
+def is_elementwise(op: Operation) -> bool:
+    """Whether a formula can hold it."""
+    if len(op.results) != 1 or op.nested:
+        return False
+    dtypes = [x.dtype for x in (*op.operands, *op.results)]
+    if op.name in _ON_TRUTHS:
+        return dtypes[0] == torch.bool
+    if op.name in (*_COPIES, "convert"):
+        return is_widening(op) or (dtypes[0] in (*FLOATS, torch.bool) and dtypes[1] in (*FLOATS, dtypes[0]))
+    return (op.name in OPERATIONS or op.name == "compare") and dtypes[op.name == "select"] in FLOATS
+
+
+def constant_of(tensor: Tensor) -> Constant | None:
+    op = tensor.producer
+    if op is None or op.name != "constant" or tensor.dtype not in (*FLOATS, torch.bool):
+        return None
+    elements = ir.DenseElementsAttr(op.attributes["value"])
+    return Constant(repr(elements.get_splat_value().value)) if elements.is_splat else None
+
+
+class Terms:
+    """`inlines` says which producers are computed here. What any other made is loaded."""
+
+    def __init__(self, inlines: Callable[[Operation], bool] = lambda _: False) -> None:
+        self.drafts: list[Draft] = []
+        self.given: dict[Tensor, int] = {}
+        self.copies = (
+            0  # moved tensors that the compiler must store, since no vector runs through their source
+        )
+        self._inlines = inlines
+        self._found: dict[object, int | None] = {}
+
+    def add(self, draft: Draft) -> int:
+        if draft not in self.drafts:
+            self.drafts.append(draft)
+        return self.drafts.index(draft)
+
+    def of(self, tensor: Tensor, sizes: Sizes, moves: tuple[Move, ...] = ()) -> int | None:
+        """The term for a tensor after `moves`. With no moves, there always is one."""
+        if tensor in self.given:
+            return self.given[tensor]
+        if (key := (tensor, sizes, moves)) not in self._found:
+            self._found[key] = self._find(tensor, sizes, moves)
+        return self._found[key]
+
+    def _find(self, tensor: Tensor, sizes: Sizes, moves: tuple[Move, ...]) -> int | None:
+        if constant := constant_of(tensor):
+            return self.add(constant)
+        op, found = tensor.producer, None
+        if source := source_of(tensor, moves):
+            found = self.of(source[0], sizes, source[1])
+        elif op and is_elementwise(op) and self._inlines(op) and not any(move.repeats for move in moves):
+            operands = [self.of(x, sizes, moves) for x in op.operands]
+            found = None if None in operands else self.apply(op, [x for x in operands if x is not None])
+        if found is None and (memory := Matrices.of(tensor, moves, sizes)):
+            self.copies += source is not None
+            found = self.add(memory)
+        return found
+
+    def apply(self, op: Operation, operands: Sequence[int]) -> int:
+        dtype, name = op.results[0].dtype, op.name
+        if name == "convert" and op.operands[0].dtype == torch.bool:
+            return self.add(Apply("number", tuple(operands)))
+        if name in _COPIES or is_widening(op):
+            return operands[0]
+        if name == "compare":
+            name = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
+        exact = operands[0] if name == "convert" else self.add(Apply(name, tuple(operands)))
+        return (
+            self.add(Apply(dtype_name(dtype), (exact,)))
+            if dtype in FLOATS[1:] and name != "select"
+            else exact
+        )
+
+    def described(
+        self, call: Call, wanted: Sequence[int], has_fixed_lines: bool = False
+    ) -> tuple[tuple[Term, ...], list[int]]:
+        """The terms that lead to `wanted`, each after its operands, and the new numbers of `wanted`."""
+        terms: list[Term] = []
+        numbers: dict[int, int] = {}
+
+        def keep(old: int) -> int:
+            if old not in numbers:
+                draft = self.drafts[old]
+                if isinstance(draft, Matrices):
+                    draft = call.read(draft, has_fixed_lines)
+                elif isinstance(draft, Apply):
+                    draft = type(draft)(draft.op, tuple(map(keep, draft.operands)))
+                numbers[old] = len(terms)
+                terms.append(draft)
+            return numbers[old]
+
+        kept = list(map(keep, wanted))
+        return tuple(terms), kept

@@ -1,0 +1,142 @@
+"""Where the elements of a moved tensor lie in the one that it was moved from, so that no copy is made."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from torch_disc.kernel_specs import COLUMN_RUN
+from torch_disc.lowering.hlo.record import Operation, Tensor
+
+Digits: TypeAlias = tuple[tuple[int, int], ...]  # sizes and strides, slowest first
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8, torch.bool)
+
+
+@dataclass(frozen=True)
+class Move:
+    """Each axis of the result is an axis of the operand, or a repetition; with its start, size and step."""
+
+    shape: tuple[int, ...]  # of the operand
+    axes: tuple[tuple[int | None, int, int, int], ...]
+
+    @classmethod
+    def transposition(cls, shape: Sequence[int], permutation: Sequence[int]) -> Move:
+        return cls(tuple(shape), tuple((axis, 0, shape[axis], 1) for axis in permutation))
+
+    @classmethod
+    def of(cls, op: Operation) -> Move | None:
+        if op.name not in ("transpose", "slice", "broadcast_in_dim"):
+            return None
+        shape, result, given = op.operands[0].shape, op.results[0].shape, op.attributes
+        if op.name == "transpose":
+            return cls.transposition(shape, given["permutation"])
+        if op.name == "slice":
+            return cls(shape, tuple(zip(itertools.count(), given["start_indices"], result, given["strides"])))
+        sources = {to: axis for axis, to in enumerate(given["broadcast_dimensions"]) if shape[axis] != 1}
+        return cls(shape, tuple((sources.get(axis), 0, size, 1) for axis, size in enumerate(result)))
+
+    @property
+    def repeats(self) -> bool:
+        return any(axis is None and size != 1 for axis, _, size, _ in self.axes)
+
+
+@dataclass(frozen=True)
+class View:
+    """The elements in row-major order, whatever their shape."""
+
+    start: int
+    digits: Digits
+
+    @classmethod
+    def dense(cls, count: int) -> View:
+        return cls(0, merged(((count, 1),)))
+
+    def split(self, shape: Sequence[int]) -> list[Digits] | None:
+        """The digits of each axis, if none straddles two."""
+        rest, axes = list(self.digits), []
+        for size in reversed(shape):
+            own: list[tuple[int, int]] = []
+            while size > 1:
+                length, stride = rest.pop()
+                if length > size and length % size == 0:
+                    rest.append((length // size, stride * size))
+                    length = size
+                if size % length:
+                    return None
+                own.insert(0, (length, stride))
+                size //= length
+            axes.append(tuple(own))
+        return axes[::-1]
+
+    def moved(self, move: Move) -> View | None:
+        if (axes := self.split(move.shape)) is None:
+            return None
+        start, digits = self.start, []
+        for axis, first, size, step in move.axes:
+            if axis is None:
+                digits.append((size, 0))
+            elif size == move.shape[axis]:
+                digits += axes[axis]
+            elif len(axes[axis]) == 1:
+                [(_, stride)] = axes[axis]
+                start += first * stride
+                digits.append((size, stride * step))
+            else:
+                return None
+        return View(start, merged(digits))
+
+
+def merged(digits: Sequence[tuple[int, int]]) -> Digits:
+    result: list[tuple[int, int]] = []
+    for size, stride in digits:
+        if result and result[-1][1] == size * stride:
+            result[-1] = (result[-1][0] * size, stride)
+        elif size != 1:
+            result.append((size, stride))
+    return tuple(result)
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A tensor's memory, read as a batch of matrices."""
+
+    tensor: Tensor
+    start: int
+    batches: Digits
+    lines: Digits
+    columns: Digits
+
+    @classmethod
+    def of(cls, tensor: Tensor, moves: Sequence[Move], sizes: Sequence[int]) -> Matrices | None:
+        """After `moves`, if vectors can then be loaded along the columns."""
+        view: View | None = View.dense(tensor.numel)
+        for move in moves:
+            view = view and view.moved(move)
+        if tensor.dtype not in DTYPES or view is None or (axes := view.split(sizes)) is None:
+            return None
+        columns = axes[2]
+        if columns and (columns[-1][1] > 1 or (len(columns) > 1 and columns[-1][0] % COLUMN_RUN)):
+            return None
+        return cls(tensor, view.start, *axes)
+
+
+def is_widening(op: Operation) -> bool:
+    """A conversion that changes no value, which a kernel makes as it loads."""
+    if op.name != "convert" or not op.results[0].dtype.is_floating_point:
+        return False
+    source, target = op.operands[0].dtype, op.results[0].dtype
+    return target in DTYPES and source in DTYPES[:-1] and source.itemsize < target.itemsize
+
+
+def source_of(tensor: Tensor, moves: tuple[Move, ...]) -> tuple[Tensor, tuple[Move, ...]] | None:
+    """One step back, if that only moves or widens elements."""
+    if (op := tensor.producer) is None or 0 in tensor.shape:
+        return None
+    if op.name == "reshape" or is_widening(op):
+        return op.operands[0], moves
+    return (op.operands[0], (move, *moves)) if (move := Move.of(op)) else None

@@ -1,0 +1,1 @@
+"""Generates CPU kernels with LLVM, for XLA to call. docs/kernels.md describes the stages."""

@@ -1,0 +1,258 @@
+"""Attention in tiles, with a running softmax. Vectors run over queries, so no sum crosses lanes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+
+from torch_disc.kernel_specs import ITEM_BYTES, Access, Attention
+from torch_disc.runtime.kernels import elementary, vectors
+from torch_disc.runtime.kernels.code import FLOAT, WORD, Int, Val, ceil_div, round_up
+from torch_disc.runtime.kernels.kernel import Kernel
+from torch_disc.runtime.kernels.tiles import Tile, tile_height
+
+KEYS = 96  # of a block: whole tiles and whole vectors
+MOST_QUERIES = 256  # of a task, which copies each block of keys and values once
+TASKS_PER_WORKER = 4
+# The running maximum starts here, so a query with every key masked gets weights of 0, and a result of 0.
+FLOOR = torch.finfo(torch.float32).min
+
+
+def write_attention(k: Kernel, attention: Attention) -> None:
+    (_Thin if attention.is_thin else _Tiled)(k, attention).write()
+
+
+class _Head:
+    """The tensors of one batch."""
+
+    def __init__(self, k: Kernel, a: Attention, batch: Int) -> None:
+        accesses = (a.query, a.key, a.value, a.mask, a.result, a.logsumexp)
+        self.k, self.starts = k, {access: k.start_of(access, batch) for access in accesses if access}
+
+    def address(self, access: Access, line: Int, column: Any = 0) -> Val:
+        return self.k.line_of(access, self.starts[access], line) + column * ITEM_BYTES[access.dtype]
+
+    def read(self, access: Access, line: Int, column: Int, count: Int | None) -> Val:
+        return vectors.read(self.k, self.address(access, line, column), access.dtype, self.k.lanes, count)
+
+    def write(self, access: Access, line: Int, column: Int, x: Val, count: Int | None) -> None:
+        x = x if access.dtype == "float32" else vectors.rounded(self.k, x, access.dtype)
+        vectors.write(self.k, self.address(access, line, column), access.dtype, x, count)
+
+
+class _Form:
+    def __init__(self, k: Kernel, a: Attention) -> None:
+        self.k, self.a = k, a
+        self.batches, self.queries, self.keys = map(k.number, (a.batches.count, a.queries, a.keys))
+        self.scale = k.load(k.start_of(a.scale, 0))
+
+    def keys_before(self, query: Any) -> Any:
+        """How many keys the queries before this one see."""
+        if self.a.diagonal is None:
+            return self.keys
+        return self.k.min(self.keys, query + self.k.number(self.a.diagonal))
+
+    def load(self, address: Val) -> Val:
+        return self.k.load(address, FLOAT, self.k.lanes)
+
+    def logsumexp(self, top: Val, total: Val) -> Val:
+        return self.k.select(total.eq(0), 0, top + elementary.log(self.k, total))
+
+
+class _Tiled(_Form):
+    def __init__(self, k: Kernel, a: Attention) -> None:
+        super().__init__(k, a)
+        self.panel, self.height = 2 * k.lanes, tile_height(k.processor, 2)
+        self.stride = 4 * self.panel  # of all that is laid out as [something][query of a panel]
+        self.halves = (0, 4 * k.lanes)
+        self.depth, self.width = round_up(a.depth, k.lanes), round_up(a.width, k.lanes)
+        self.packed, self.sums = (k.scratch(4 * MOST_QUERIES * n) for n in (self.depth, self.width))
+        self.tops, self.totals = (k.scratch(4 * MOST_QUERIES) for _ in range(2))
+        self.key_block, self.value_block = (k.scratch(4 * KEYS * n) for n in (self.depth, self.width))
+        self.scores = k.scratch(KEYS * self.stride)
+
+    def write(self) -> None:
+        k = self.k
+        groups = ceil_div(k.workers * TASKS_PER_WORKER, k.max(self.batches, 1))
+        groups = k.max(groups, ceil_div(self.queries, MOST_QUERIES))
+        size = k.max(round_up(ceil_div(self.queries, groups), self.panel), self.panel)
+        groups = ceil_div(self.queries, size)
+        for task in k.tasks(self.batches * groups):
+            head = _Head(k, self.a, k.place(self.a.batches, task // groups))
+            first = (groups - 1 - task % groups) * size  # with a diagonal, the longest comes first
+            count = k.min(size, self.queries - first)
+            self.start(head, first, count)
+            seen = self.keys_before(first + count)
+            for key in k.range(0, seen, KEYS):
+                self.stage(head, key, k.min(KEYS, seen - key))
+                for query in k.range(0, count, self.panel):
+                    keys = k.min(KEYS, k.min(seen, self.keys_before(first + query + self.panel)) - key)
+                    with k.when(keys > 0):
+                        self.attend(head, first + query, query, key, keys)
+            self.finish(head, first, count)
+
+    def lanes_of(self, base: Val, query: Val, length: int) -> Val:
+        return base + 4 * (query // self.panel * self.panel * length + query % self.panel)
+
+    def start(self, head: _Head, first: Val, count: Val) -> None:
+        k, a = self.k, self.a
+        for query in k.range(0, round_up(count, self.panel), k.lanes):
+            lines = [first + k.min(query + i, count - 1) for i in range(k.lanes)]
+            vectors.transpose_lines(
+                k,
+                lambda i, column, ragged: head.read(a.query, lines[i], column, ragged) * self.scale,  # noqa: B023
+                vectors.runs(k, a.depth, a.depth, k.lanes),
+                self.lanes_of(self.packed, query, self.depth),
+                self.stride,
+            )
+            k.store(self.tops + 4 * query, k.floats(FLOOR))
+            k.store(self.totals + 4 * query, k.floats(0))
+
+        for at in k.range(0, round_up(count, self.panel) * self.width, k.lanes):
+            k.store(self.sums + 4 * at, k.floats(0))
+
+    def stage(self, head: _Head, first: Val, count: Val) -> None:
+        """As float32, and side by side: their own stride may leave them few places in the cache."""
+        k, a = self.k, self.a
+        for key in k.range(0, count):
+            for access, length, block in (
+                (a.key, a.depth, self.key_block),
+                (a.value, a.width, self.value_block),
+            ):
+                target = block + key * (4 * round_up(length, k.lanes))
+                for column, ragged in vectors.runs(k, length, length, k.lanes):
+                    k.store(target + column * 4, head.read(access, first + key, column, ragged))
+
+    def attend(self, head: _Head, position: Val, query: Val, first_key: Val, keys: Val) -> None:
+        """One block of keys, for the panel of queries at `position`, which is the task's `query`."""
+        k, a = self.k, self.a
+        of_keys = Tile(self.height, 2, self.stride, self.stride, 4 * self.depth)
+        packed, sums = (
+            self.lanes_of(self.packed, query, self.depth),
+            self.lanes_of(self.sums, query, self.width),
+        )
+        for key in k.range(0, keys, self.height):
+            of_keys(
+                k, [self.key_block + key * (4 * self.depth)], packed, a.depth, self.scores + key * self.stride
+            )
+        self.add_mask(head, position, first_key, keys)
+        self.hide_future(position, first_key, keys)
+
+        old = [self.load(self.tops + 4 * query + half) for half in self.halves]
+        tops, totals = list(map(k.variable, old)), [k.variable(k.floats(0)) for _ in old]
+        for key in k.range(0, keys):
+            for half, top in zip(self.halves, tops, strict=True):  # a NaN is skipped, and returns below
+                top.value = k.max(self.load(self.scores + key * self.stride + half), top.value)
+        for key in k.range(0, keys):
+            for half, top, total in zip(self.halves, tops, totals, strict=True):
+                at = self.scores + key * self.stride + half
+                k.store(at, weight := elementary.decay(k, self.load(at) - top.value))
+                total.value += weight
+        for half, before, top, total in zip(self.halves, old, tops, totals, strict=True):
+            shrink, at = elementary.decay(k, before - top.value), self.totals + 4 * query + half
+            k.store(self.tops + 4 * query + half, top.value)
+            k.store(at, k.fma(self.load(at), shrink, total.value))
+            with k.when(first_key > 0):
+                for column in k.range(0, a.width):
+                    k.store(at := sums + column * self.stride + half, self.load(at) * shrink)
+
+        whole = a.width // self.height * self.height
+        for start, stop, height in ((0, whole, self.height), (whole, a.width, a.width - whole or 1)):
+            of_values = Tile(height, 2, self.stride, self.stride, 4, 4 * self.width)
+            for column in k.range(start, stop, height):
+                of_values(
+                    k, [self.value_block + 4 * column], self.scores, keys, sums + column * self.stride, True
+                )
+
+    def add_mask(self, head: _Head, position: Val, first_key: Val, keys: Val) -> None:
+        k, mask = self.k, self.a.mask
+        if mask is None:
+            return
+        if mask.lines:
+            for lane in k.range(0, self.panel, k.lanes):
+                lines = [k.min(position + lane + i, self.queries - 1) for i in range(k.lanes)]
+                for key in k.range(0, keys, k.lanes):
+                    square = [head.read(mask, line, first_key + key, keys - key) for line in lines]
+                    for i, column in enumerate(vectors.transposed(k, square)):
+                        at = self.scores + ((key + i) * self.stride + 4 * lane)
+                        k.store(at, self.load(at) + column)
+            return
+        for key in k.range(0, keys):
+            for half in self.halves:
+                at = self.scores + key * self.stride + half
+                k.store(at, self.load(at) + k.load(head.address(mask, 0, first_key + key)))
+
+    def hide_future(self, position: Val, first_key: Val, keys: Val) -> None:
+        k = self.k
+        if self.a.diagonal is None:
+            return
+        last = position + k.number(self.a.diagonal) - first_key  # that the panel's first query sees
+        for key in k.range(k.max(last + 1, 0), keys):
+            for half in self.halves:
+                lanes, at = (
+                    k.constant(range(half // 4, half // 4 + k.lanes), WORD),
+                    self.scores + key * self.stride + half,
+                )
+                k.store(at, k.select(lanes >= k.cast(key - last, WORD), self.load(at), -math.inf))
+
+    def finish(self, head: _Head, first: Val, count: Val) -> None:
+        k, a = self.k, self.a
+        for query in k.range(0, count, k.lanes):
+            top, total = (self.load(at + 4 * query) for at in (self.tops, self.totals))
+            sums, factor = self.lanes_of(self.sums, query, self.width), 1 / k.max(1.0, total)
+            for column, ragged in vectors.runs(k, a.width, a.width, k.lanes):
+                square = [self.load(sums + (column + i) * self.stride) * factor for i in range(k.lanes)]
+                for i, row in enumerate(vectors.transposed(k, square)):
+                    with k.when(query + i < count):
+                        head.write(a.result, first + query + i, column, row, ragged)
+            if a.logsumexp:
+                head.write(a.logsumexp, 0, first + query, self.logsumexp(top, total), count - query)
+
+
+class _Thin(_Form):
+    """One query at a time. Vectors run over features, and keys and values are read once, where they lie."""
+
+    def write(self) -> None:
+        k, a = self.k, self.a
+        columns = [(at, a.depth - at) for at in range(0, a.depth, k.lanes)]
+        outputs = [(at, a.width - at) for at in range(0, a.width, k.lanes)]
+        weights = k.stack(4 * k.lanes)
+        for task in k.tasks(self.batches * self.queries):
+            head, position = _Head(k, a, k.place(a.batches, task // self.queries)), task % self.queries
+            query = [head.read(a.query, position, *column) * self.scale for column in columns]
+            top, total = k.variable(k.floats(FLOOR)), k.variable(k.floats(0))
+            sums, seen = [k.variable(k.floats(0)) for _ in outputs], self.keys_before(position + 1)
+            for first in k.range(0, seen, k.lanes):
+                keys = k.min(k.lanes, seen - first)
+                bias = head.read(a.mask, position, first, keys) if a.mask else k.floats(0)
+                is_open = k.first_lanes(keys, k.lanes)
+                with k.when(k.any(is_open & bias.ne(-math.inf))):  # the unused part of a cache is not read
+                    products = k.stack(4 * k.lanes * k.lanes)
+                    for i in k.range(0, keys):
+                        dot = k.floats(0)
+                        for part, column in zip(query, columns, strict=True):
+                            dot = k.fma(part, head.read(a.key, first + i, *column), dot)
+                        k.store(products + i * (4 * k.lanes), dot)
+                    square = vectors.transposed(
+                        k, [self.load(products + i * 4 * k.lanes) for i in range(k.lanes)]
+                    )
+                    scores = k.select(is_open, sum(square[1:], square[0]) + bias, -math.inf)
+                    before = top.value
+                    top.value = k.splat(vectors.folded(k, k.max(scores, before), k.max))
+                    shrink, weight = (elementary.decay(k, x - top.value) for x in (before, scores))
+                    total.value = k.fma(total.value, shrink, weight)
+                    k.store(weights, weight)
+                    for own in sums:
+                        own.value *= shrink
+                    for i in k.range(0, keys):
+                        factor = k.splat(k.load(weights + 4 * i))
+                        for own, column in zip(sums, outputs, strict=True):
+                            own.value = k.fma(factor, head.read(a.value, first + i, *column), own.value)
+            whole = k.splat(vectors.folded(k, total.value, operator.add))
+            for own, (at, count) in zip(sums, outputs, strict=True):
+                head.write(a.result, position, at, own.value / k.max(1.0, whole), count)
+            if a.logsumexp:
+                head.write(a.logsumexp, 0, position, self.logsumexp(top.value, whole), 1)

@@ -1,0 +1,115 @@
+"""Computes a description's terms, a vector at a time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from torch_disc.kernel_specs import ITEM_BYTES, Access, Computed, Constant, Reduce, Store, Term
+from torch_disc.runtime.kernels import elementary, vectors
+from torch_disc.runtime.kernels.code import BOOL, Code, Int, Val
+from torch_disc.runtime.kernels.kernel import Kernel
+
+
+def _plain(function: Callable[..., Val]) -> Callable[..., Val]:
+    return lambda _, *operands: function(*operands)
+
+
+def _comparison(direction: str) -> Callable[..., Val]:
+    return lambda k, x, y: k.compare(direction, x, y)
+
+
+OPERATIONS: dict[str, Callable[..., Val]] = {
+    "add": _plain(operator.add),
+    "subtract": _plain(operator.sub),
+    "multiply": _plain(operator.mul),
+    "divide": _plain(operator.truediv),
+    "negate": _plain(operator.neg),
+    "and": _plain(operator.and_),
+    "or": _plain(operator.or_),
+    "not": _plain(operator.invert),
+    "select": Code.select,
+    "maximum": lambda k, x, y: k.select(x.ne(x), x, k.max(x, y)),  # NaN wins
+    "minimum": lambda k, x, y: k.select(x.ne(x), x, k.min(x, y)),
+    "abs": lambda k, x: k.intrinsic("fabs", x),
+    "sqrt": lambda k, x: k.intrinsic("sqrt", x),
+    "rsqrt": lambda k, x: 1 / k.intrinsic("sqrt", x),
+    "exponential": elementary.exp,
+    "log": elementary.log,
+    "logistic": elementary.logistic,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
+    "number": lambda k, x: k.select(x, k.floats(1, x.lanes), 0),
+    **{dtype: functools.partial(vectors.rounded, dtype=dtype) for dtype in ("bfloat16", "float16")},
+    **{direction: _comparison(direction) for direction in ("EQ", "NE", "LT", "LE", "GT", "GE")},
+}
+
+
+class Batch:
+    """Terms, with the place of one batch in each of their buffers."""
+
+    def __init__(self, k: Kernel, terms: Sequence[Term], batch: Int, stores: Sequence[Store] = ()) -> None:
+        self.k, self.terms, self.stores = k, terms, stores
+        accesses = [term for term in terms if isinstance(term, Access)] + [store.access for store in stores]
+        self.starts = {access: k.start_of(access, batch) for access in accesses}
+
+    def line(self, number: Int) -> Line:
+        return Line(self, {access: self.k.line_of(access, at, number) for access, at in self.starts.items()})
+
+
+class Line:
+    def __init__(self, batch: Batch, starts: Mapping[Access, Val]) -> None:
+        self.k, self.terms, self.stores, self.starts = batch.k, batch.terms, batch.stores, starts
+
+    def at(self, column: Int, count: Int | None = None, lanes: int | None = None) -> Vector:
+        return Vector(self, column, count, lanes or self.k.lanes)
+
+    def read(self, column: Int, count: Int | None = None) -> Val:
+        """The last term."""
+        return self.at(column, count)[len(self.terms) - 1]
+
+
+class Vector:
+    """The terms' values in some columns of a line, by number. Each is computed when it is first wanted."""
+
+    def __init__(self, line: Line, column: Int, count: Int | None, lanes: int) -> None:
+        self.k, self.line, self.column, self.count, self.lanes = line.k, line, column, count, lanes
+        self.known: dict[int, Callable[[], Val]] = {}  # terms that the kernel has a better way to get
+        self.computed: Sequence[Val] = ()
+        self._values: dict[int, Val] = {}
+
+    def __getitem__(self, number: int) -> Val:
+        if number not in self._values:
+            known = self.known.get(number)
+            self._values[number] = known() if known else self._evaluate(self.line.terms[number])
+        return self._values[number]
+
+    def _evaluate(self, term: Term) -> Val:
+        k = self.k
+        if isinstance(term, Constant):
+            is_truth = term.text in ("True", "False")
+            return (
+                k.constant(term.text == "True", BOOL, self.lanes)
+                if is_truth
+                else k.floats(float(term.text), self.lanes)
+            )
+        if isinstance(term, Computed):
+            return self.computed[term.index]
+        if isinstance(term, Access):
+            if term.columns and term.columns[-1].stride:
+                return vectors.read(k, self._address(term), term.dtype, self.lanes, self.count)
+            return k.splat(vectors.read(k, self._address(term), term.dtype, 0), self.lanes)
+        assert not isinstance(term, Reduce), "the kernel provides its reductions"
+        return OPERATIONS[term.op](k, *(self[operand] for operand in term.operands))
+
+    def _address(self, access: Access) -> Val:
+        return (
+            self.line.starts[access] + self.k.offset(access.columns, self.column) * ITEM_BYTES[access.dtype]
+        )
+
+    def store(self, stores: Sequence[Store]) -> None:
+        for access, value in [(store.access, self[store.term]) for store in stores]:
+            vectors.write(
+                self.k, self._address(access), access.dtype, value, self.count if access.columns else 1
+            )

@@ -1,0 +1,65 @@
+"""From a kernel's description to its object code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from torch_disc.kernel_specs import from_spec
+from torch_disc.runtime.kernels import team
+from torch_disc.runtime.kernels.attention import write_attention
+from torch_disc.runtime.kernels.code import Module
+from torch_disc.runtime.kernels.kernel import Kernel
+from torch_disc.runtime.kernels.lines import write_lines
+from torch_disc.runtime.kernels.processors import Processor
+from torch_disc.runtime.kernels.products import write_product
+from torch_disc.specs import KernelSpec
+
+WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
+    "Product": write_product,
+    "Lines": write_lines,
+    "Attention": write_attention,
+}
+
+
+def generate(spec: KernelSpec, processor: Processor) -> bytes:
+    machine = target_machine(processor)
+    return machine.emit_object(optimized(vector_code(spec, processor), machine))
+
+
+def vector_code(spec: KernelSpec, processor: Processor) -> str:
+    module = Module(processor)
+    if spec.name == team.RUN:
+        team.write_team(module)
+    else:
+        kernel = Kernel(module, spec.name)
+        WRITERS[spec.kind](kernel, from_spec(spec))
+        kernel.finish()
+    return str(module)
+
+
+def optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """The code is vectorized and unrolled already, so a short list of passes does."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return module
+
+
+@functools.cache
+def target_machine(processor: Processor) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(processor.triple)
+    # The loader may put code and constants any distance apart.
+    return target.create_target_machine(cpu=processor.cpu, opt=2, reloc="static", codemodel="large")

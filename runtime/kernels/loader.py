@@ -1,0 +1,62 @@
+"""Puts object code into this process. It stays for good, since any executable may still call it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.resources
+import mmap
+import re
+import threading
+from collections.abc import Mapping
+
+import llvmlite.binding as llvm
+
+from torch_disc.runtime.kernels import ffi, team
+from torch_disc.runtime.xla import pjrt
+
+_lock = threading.Lock()
+_addresses: dict[str, int] = {}
+
+
+def load(objects: Mapping[str, bytes]) -> None:
+    """Make each kernel a target that XLA can call by its name. The team's code must be among them."""
+    with _lock:
+        for name in sorted(objects.keys() - _addresses.keys(), key=lambda name: name != team.RUN):
+            address = link(name, objects[name])
+            if name != team.RUN:
+                pjrt.register_cpu_handler(name, address)
+            _addresses[name] = address
+
+
+def link(name: str, code: bytes) -> int:
+    engine, _ = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    if not (address := engine.get_function_address(name)):
+        raise RuntimeError(f"The code of {name} does not define it.")
+    return address
+
+
+def _ffi_version() -> tuple[int, ...]:
+    header = (importlib.resources.files("jaxlib") / "include/xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M..OR (\d+)", header)))
+
+
+@functools.cache
+def _engine() -> tuple[llvm.ExecutionEngine, mmap.mmap]:
+    if not ffi.VERSION <= (found := _ffi_version()) <= ffi.NEWEST_CHECKED:
+        raise RuntimeError(f"This jaxlib has version {found} of XLA's interface, whose layout is not known.")
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.check_jit_execution()
+    state, libc = mmap.mmap(-1, team.STATE_BYTES, flags=mmap.MAP_PRIVATE), ctypes.CDLL(None)
+    key = ctypes.c_uint.from_buffer(state)
+    if failure := libc.pthread_key_create(ctypes.byref(key), libc.free):
+        raise OSError(failure, "pthread_key_create failed")
+    llvm.add_symbol(team.STATE, ctypes.addressof(key))
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    for owner in (engine, state):  # a helper may still be leaving while the interpreter ends
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return engine, state

@@ -1,0 +1,61 @@
+"""The processors that kernels are generated for. All that differs between them is here."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str
+    lanes: int  # float32 elements in a vector register
+    registers: int
+    block_bytes: int  # of packed weights that stay in the second-level cache beside what streams through it
+    triple: str
+    cpu: str  # LLVM's name for the instruction set
+    flags: frozenset[str]  # what /proc/cpuinfo must list
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_V3 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"})
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+AVX512 = Processor("avx512", 16, 32, 256 << 10, _X86, "x86-64-v4", _V4)
+AVX2 = Processor("avx2", 8, 16, 128 << 10, _X86, "x86-64-v3", _V3)
+NEON = Processor("neon", 4, 32, 128 << 10, _ARM, "generic", frozenset({"asimd"}))
+PROCESSORS = (AVX512, AVX2, NEON)
+
+
+# Flags that tell how the host is set up, and not what it can run.
+_SETUP = re.compile(
+    r"hypervisor|vmx|svm.*|npt|.*apic.*|.*tsc(?!p).*|ht|.*topo.*|ibrs.*|ibpb.*|stibp|ssbd|.*_ssbd|md_clear|flush_l1d|"
+    r"arch_.*|pti|.*pcid.*|ospke|aperfmperf|cpuid.*|hwp.*|ept.*|vnmi|vpid|flexpriority|tpr_shadow|arat|evtstrm"
+)
+
+
+@functools.cache
+def instruction_sets() -> frozenset[str]:
+    """The host's."""
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        with cpuinfo.open() as lines:
+            for line in lines:
+                label, _, flags = line.partition(":")
+                if label.strip() in ("flags", "Features"):
+                    return frozenset(itertools.filterfalse(_SETUP.fullmatch, flags.split()))
+    return frozenset({platform.processor(), torch.backends.cpu.get_cpu_capability()})
+
+
+def host_processor() -> Processor | None:
+    """The widest that the host can run."""
+    native = (each for each in PROCESSORS if each.triple.startswith(f"{platform.machine()}-"))
+    return next((each for each in native if each.flags <= instruction_sets()), None)

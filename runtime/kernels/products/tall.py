@@ -1,0 +1,183 @@
+"""Many rows: a block of the weight is packed into the cache, and the rows pass by it from where they lie."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_disc.kernel_specs import Branch, Factor, Product
+from torch_disc.runtime.kernels import vectors
+from torch_disc.runtime.kernels.code import Int, Val, ceil_div, round_up
+from torch_disc.runtime.kernels.formulas import Batch
+from torch_disc.runtime.kernels.kernel import Kernel
+from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
+from torch_disc.runtime.kernels.products import parts
+from torch_disc.runtime.kernels.tiles import Prefetcher, Tile
+
+HEIGHT = 6  # each row takes a general register
+SLAB = 48  # rows that are staged together: whole tiles, and whole vectors
+MOST_ROWS = 8 * SLAB  # of a task
+WIDEST_BLOCK = 256
+TASKS_PER_WORKER = 6
+
+
+@dataclass(frozen=True)
+class Tiling:
+    vectors: int  # across a panel
+    panel: int  # features
+    depth: int  # of a block
+    block: int  # the most features of one
+
+    @classmethod
+    def of(cls, processor: Processor, product: Product) -> Tiling:
+        def cost(vectors: int) -> float:
+            """A narrow panel wastes less at the edge, but loads more for each multiplication."""
+            computed = sum(round_up(b.features, vectors * processor.lanes) for b in product.branches)
+            return computed * (1 + 0.25 / vectors**2) * (1.4 if vectors == 1 else 1)
+
+        count = min(range(1, processor.registers * 3 // 4 // HEIGHT + 1), key=cost)
+        panel, depth = count * processor.lanes, parts.depth_block(product.depth)
+        block = min(processor.block_bytes // (4 * depth), WIDEST_BLOCK)
+        return cls(count, panel, depth, max(block // panel, 1) * panel)
+
+
+def write(k: Kernel, product: Product) -> None:
+    _Tall(k, product).write()
+
+
+class _Tall:
+    def __init__(self, k: Kernel, product: Product) -> None:
+        self.k, self.product = k, product
+        self.tiling = t = Tiling.of(k.processor, product)
+        self.packed = k.scratch(4 * t.block * t.depth)
+        self.slab_stride = 4 * t.depth + CACHE_LINE
+        self.slab = k.scratch(SLAB * self.slab_stride)
+        self.sums_stride = 4 * t.block
+        most = max(len(branch.weights) for branch in product.branches)
+        self.sums = [k.scratch(MOST_ROWS * self.sums_stride) for _ in range(most)]
+        self.ahead = Prefetcher(k)
+        self.held = k.variable(-1)  # the block that is packed
+
+    def split(self, batches: Int, rows: Int) -> tuple[Any, Any]:
+        """The features and the rows of a task. Rows are split last: each part packs the weight again."""
+        k, t = self.k, self.tiling
+        wanted = k.select(k.workers > 1, ceil_div(k.workers * TASKS_PER_WORKER, k.max(batches, 1)), 1)
+        groups = k.max(ceil_div(rows, MOST_ROWS), 1)
+        panels = parts.block_count(self.product, t.panel)
+        size = k.max(1, k.min(panels // ceil_div(wanted, groups), t.block // t.panel)) * t.panel
+        blocks = parts.block_count(self.product, size)
+        groups = k.max(groups, k.min(ceil_div(wanted, blocks), rows // SLAB))
+        unit = HEIGHT if self.product.x.along_depth else SLAB
+        return size, k.max(round_up(ceil_div(rows, groups), unit), unit)
+
+    def write(self) -> None:
+        k, product = self.k, self.product
+        batches, rows = k.number(product.batches.count), k.number(product.rows.count)
+        size, height = self.split(batches, rows)
+        blocks, groups = parts.block_count(product, size), ceil_div(rows, height)
+        for task in k.tasks(batches * blocks * groups):
+            block, top = task // groups, task % groups * height
+            batch = k.place(product.batches, block // blocks)
+            for branch, first, count in parts.blocks_of(k, product, block % blocks, size):
+                self.task(
+                    branch, batch, first, count, top, k.min(top + height, rows), self.held.value.eq(block)
+                )
+            self.held.value = block
+
+    def task(self, branch: Branch, batch: Int, first: Val, count: Val, top: Val, end: Val, held: Val) -> None:
+        k, product, t = self.k, self.product, self.tiling
+        x, epilogue = Batch(k, product.x.terms, batch), parts.Epilogue(k, branch, batch)
+        is_one_pass = len(branch.weights) == 1 and product.depth <= t.depth
+        for index, weight in enumerate(branch.weights):
+            for level in k.range(0, product.depth, t.depth):
+                steps, is_last = k.min(t.depth, product.depth - level), level + t.depth >= product.depth
+                with k.when(~held if is_one_pass else True):
+                    self.pack(weight, batch, branch.features, first, count, level, steps)
+                    with k.when(is_last):
+                        following = (index + 1) % len(branch.weights)
+                        start = first if following else first + count
+                        self.aim(
+                            branch.weights[following], batch, start, k.min(count, branch.features - start), 0
+                        )
+                    with k.when(level + t.depth < product.depth):
+                        self.aim(weight, batch, first, count, level + t.depth)
+                for slab in k.range(top, end, SLAB):
+                    bottom = k.min(slab + SLAB, end)
+                    self.stage(x, slab, bottom, level, steps)
+                    for row in k.range(slab, bottom, HEIGHT):
+                        sums = [at + (0 if is_one_pass else row - top) * self.sums_stride for at in self.sums]
+                        lines = [self.line(x, slab, k.min(row + i, bottom - 1), level) for i in range(HEIGHT)]
+                        self.multiply(lines, bottom - row, count, steps, sums[index], level > 0)
+                        if index + 1 == len(branch.weights):
+                            with k.when(is_last):
+                                for i in k.range(0, k.min(HEIGHT, bottom - row)):
+                                    own = [at + i * self.sums_stride for at in sums[: index + 1]]
+                                    epilogue(k.place(product.rows, row + i), first, count, own)
+
+    def multiply(self, lines: list[Val], left: Val, count: Val, steps: Int, sums: Val, adds: Any) -> None:
+        k, t = self.k, self.tiling
+        for height, applies in ((HEIGHT, left > HEIGHT // 2), (HEIGHT // 2, left <= HEIGHT // 2)):
+            tile = Tile(height, t.vectors, 4 * t.panel, self.sums_stride, prefetches=ceil_div(t.panel, 32))
+            with k.when(applies):
+                for feature in k.range(0, count, t.panel):
+                    tile(
+                        k,
+                        lines,
+                        self.packed + feature * (4 * t.depth),
+                        steps,
+                        sums + feature * 4,
+                        adds,
+                        self.ahead,
+                    )
+
+    def pack(
+        self, weight: Factor, batch: Int, features: int, first: Val, count: Val, level: Int, steps: Int
+    ) -> None:
+        """As panels, each [step][feature]. Past the last feature they hold copies or zeros."""
+        k, t, source = self.k, self.tiling, Batch(self.k, weight.terms, batch)
+
+        def place(feature: Any) -> Val:
+            return self.packed + 4 * (feature // t.panel * t.panel * t.depth + feature % t.panel)
+
+        if weight.along_depth:
+            for feature in k.range(0, count, k.lanes):
+                numbers = [k.min(first + feature + i, features - 1) for i in range(k.lanes)]
+                parts.pack_lines(
+                    k, source, numbers, level, steps, weight.columns, place(feature), 4 * t.panel
+                )
+        else:
+            for step in k.range(0, steps):
+                read = source.line(level + step).read
+                for feature, ragged in vectors.runs(k, count, features, k.lanes):
+                    k.store(place(feature) + step * (4 * t.panel), read(first + feature, ragged))
+
+    def aim(self, weight: Factor, batch: Int, first: Val, count: Val, level: Int) -> None:
+        k, access = self.k, parts.bulk(weight)
+        if access is not None:
+            steps = k.min(self.tiling.depth, self.product.depth - level)
+            (line, lines), (column, columns) = [(first, count), (level, steps)][
+                :: 1 if weight.along_depth else -1
+            ]
+            start = k.line_of(access, k.start_of(access, batch), line) + parts.bytes_of(access, column)
+            stride = parts.bytes_of(access, k.number(access.lines[-1].stride))
+            self.ahead.aim(start, k.select(count > 0, lines, 0), parts.bytes_of(access, columns), stride)
+
+    def stage(self, x: Batch, top: Val, bottom: Val, level: Int, steps: Int) -> None:
+        """Copy rows that a tile cannot read as they lie."""
+        k, factor = self.k, self.product.x
+        if parts.in_place(factor):
+            return
+        if factor.along_depth:
+            for row in k.range(top, bottom):
+                target = self.slab + (row - top) * self.slab_stride
+                parts.copy_line(k, x, k.place(self.product.rows, row), level, steps, factor.columns, target)
+        else:
+            for step in k.range(0, steps, k.lanes):
+                numbers = [level + k.min(step + i, steps - 1) for i in range(k.lanes)]
+                target = self.slab + step * 4
+                parts.pack_lines(k, x, numbers, top, bottom - top, factor.columns, target, self.slab_stride)
+
+    def line(self, x: Batch, slab: Val, row: Val, level: Int) -> Val:
+        if access := parts.in_place(self.product.x):
+            return x.line(self.k.place(self.product.rows, row)).starts[access] + level * 4
+        return self.slab + (row - slab) * self.slab_stride

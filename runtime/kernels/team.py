@@ -1,0 +1,125 @@
+"""Runs a kernel on threads borrowed from XLA's pool.
+
+The caller opens a job on a team and works on it. Helpers join while it is open, and each worker takes tasks
+until none is left, so a helper that comes late or never costs only time. The caller then closes the job, and
+waits for the helpers that are inside. Waking a thread costs more than a small kernel, so a helper waits a
+moment for the next job if the module has another kernel to run.
+"""
+
+from __future__ import annotations
+
+from torch_disc.kernel_specs import LINGERS, WORKERS
+from torch_disc.runtime.kernels import ffi
+from torch_disc.runtime.kernels.code import INDEX, POINTER, VOID, WORD, Code, Module, Val
+from torch_disc.runtime.kernels.processors import CACHE_LINE
+
+RUN, STATE = "disc_run", "disc_state"
+MAX_BUFFERS, MAX_WORKERS = 128, 256
+SCRATCH_BYTES = 4 << 20  # for each thread; only the pages that a kernel uses take memory
+
+# The state is the key of the threads' scratch memory, then a team for each caller that can be helped at once.
+TEAMS, TEAM_BYTES = 16, 4 * CACHE_LINE
+STATE_BYTES = (1 + TEAMS) * TEAM_BYTES
+_OPEN, _LINGERS, _WORK, _TABLE, _COUNTERS, _WORKERS = range(0, 48, 8)  # written by the caller alone
+_INSIDE, _SEATS = CACHE_LINE, CACHE_LINE + 8
+_HELPERS = 2 * CACHE_LINE  # scheduled or running
+_TAKEN, _JOBS = 3 * CACHE_LINE, 3 * CACHE_LINE + 8
+
+_PAUSES_PER_YIELD, _PATIENCE = 32, 4096  # in pauses: 0.1 to 0.3 ms
+
+
+def write_team(module: Module) -> None:
+    scratch = _write_scratch(module)
+    _write_run(module, scratch, _write_helper(module, scratch))
+
+
+def _write_scratch(module: Module) -> Val:
+    """This thread's own memory, or null. It stays in the cache between kernels, and ends with the thread."""
+    k = module.function("scratch", POINTER, [])
+    key = k.load(k.symbol(STATE), WORD)
+    memory = k.variable(k.call("pthread_getspecific", [key], POINTER))
+    with k.when(memory.value.eq(0)):
+        memory.value = k.call("aligned_alloc", [4096, SCRATCH_BYTES], POINTER)
+        k.call("pthread_setspecific", [key, memory.value], WORD)
+    k.finish(memory.value)
+    return k.address
+
+
+def _wait(k: Code, waited: Val) -> None:
+    k.pause()
+    with k.when((waited % _PAUSES_PER_YIELD).eq(_PAUSES_PER_YIELD - 1)):
+        k.call("sched_yield", [], WORD)  # there may be more threads than cores
+
+
+def _write_helper(module: Module, scratch: Val) -> Val:
+    k = module.function("helper", VOID, [POINTER])
+    [team] = k.parameters
+    memory, last, waited = k.call(scratch, [], POINTER), k.variable(0), k.variable(0)
+
+    def is_new(job: Val) -> Val:
+        return job.ne(0) & job.ne(last.value) & memory.ne(0)
+
+    with k.repeat_while(lambda: True):
+        lingers, job = k.atomic_load(team + _LINGERS), k.atomic_load(team + _OPEN)
+        is_idle = ~is_new(job)
+        with k.when(~is_idle):
+            k.atomic("add", team + _INSIDE, 1)
+            with k.when(k.atomic_load(team + _OPEN).eq(job)):  # now it cannot end before we leave
+                seat, workers = k.atomic("add", team + _SEATS, 1), k.load(team + _WORKERS, INDEX)
+                with k.when(seat < workers):
+                    work, table, counters = (k.load(team + at, POINTER) for at in (_WORK, _TABLE, _COUNTERS))
+                    k.call(work, [table, memory, counters, seat, workers])
+            k.atomic("add", team + _INSIDE, -1)
+            last.value, waited.value = job, 0
+        with k.when(is_idle & (lingers.eq(0) | (waited.value >= _PATIENCE))):
+            # A caller that counted us before this has opened its job, so we look once more.
+            k.atomic("add", team + _HELPERS, -1)
+            with k.when(~is_new(k.atomic_load(team + _OPEN))):
+                k.finish()
+            k.atomic("add", team + _HELPERS, 1)
+        with k.when(is_idle):
+            _wait(k, waited.value)
+            waited.value += 1
+    k.finish()
+    return k.address
+
+
+def _write_run(module: Module, scratch: Val, helper: Val) -> None:
+    k = module.function(RUN, POINTER, [POINTER, POINTER], public=True)
+    frame, work = ffi.Frame(k, k.parameters[0]), k.parameters[1]
+    frame.answer_queries()
+    memory = k.call(scratch, [], POINTER)
+    with k.when(memory.eq(0)):
+        frame.fail(ffi.RESOURCE_EXHAUSTED, "A kernel of torch-disc could not allocate its scratch memory.")
+    table, counters = k.stack(8 * MAX_BUFFERS), k.stack(CACHE_LINE * MAX_WORKERS)
+    frame.list_buffers(table)
+    useful, lingers = (k.load(k.load(table, POINTER) + 8 * i, INDEX) for i in (WORKERS, LINGERS))
+    workers = k.max(1, k.min(k.min(useful, frame.thread_count()), MAX_WORKERS))
+    for i in k.range(0, workers):
+        k.store(counters + i * CACHE_LINE, 0)
+
+    for number in k.range(1, TEAMS + 1):
+        team = k.symbol(STATE) + number * TEAM_BYTES
+        with k.when(k.atomic("xchg", team + _TAKEN, 1).eq(0)):
+            job = k.load(team + _JOBS, INDEX) + 1
+            fields = {_JOBS: job, _WORK: work, _TABLE: table, _COUNTERS: counters, _WORKERS: workers}
+            for offset, value in fields.items():
+                k.store(team + offset, value)
+            with k.when(workers > 1):
+                k.store(team + _SEATS, 1)
+                k.atomic("xchg", team + _OPEN, job)
+            k.atomic("xchg", team + _LINGERS, lingers)
+            for _ in k.range(k.atomic_load(team + _HELPERS), workers - 1):
+                k.atomic("add", team + _HELPERS, 1)
+                with k.when(~frame.schedule(helper, team)):
+                    k.atomic("add", team + _HELPERS, -1)
+            k.call(work, [table, memory, counters, 0, workers])
+            k.atomic("xchg", team + _OPEN, 0)
+            waited = k.variable(0)
+            with k.repeat_while(lambda: k.atomic_load(team + _INSIDE).ne(0)):  # noqa: B023
+                _wait(k, waited.value)
+                waited.value += 1
+            k.atomic("xchg", team + _TAKEN, 0)
+            k.finish(k.constant(0, POINTER))
+    k.call(work, [table, memory, counters, 0, 1])
+    k.finish(k.constant(0, POINTER))

@@ -1,0 +1,123 @@
+"""The innermost loop of every product: a few lines times a packed panel, summed in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_disc.runtime.kernels.code import BOOL, FLOAT, INDEX, POINTER, Code, Int, Val
+from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
+
+UNROLL = 4
+
+
+def tile_height(processor: Processor, vectors: int) -> int:
+    """How many lines fit: the sums take three quarters of the registers."""
+    return processor.registers * 3 // 4 // vectors
+
+
+class Prefetcher:
+    """Walks over memory that will be wanted next, a little at each step of a tile."""
+
+    AT, END, PACE, RUNS, LENGTH, STRIDE = range(0, 48, 8)
+
+    def __init__(self, k: Code) -> None:
+        self.k, self.state = k, k.stack(48)
+        self.aim(self.state, 0, 0, 0)
+
+    def aim(self, start: Val, runs: Int, length: Int, stride: Int) -> None:
+        """At `runs` of `length` bytes, `stride` apart."""
+        fields = {self.AT: start, self.END: start + length, self.PACE: self.k.select(runs > 0, 1, 0)}
+        for offset, value in {**fields, self.RUNS: runs, self.LENGTH: length, self.STRIDE: stride}.items():
+            self.k.store(self.state + offset, value)
+
+
+class _Walk:
+    """A Prefetcher inside a tile, with the state that each step needs in registers."""
+
+    def __init__(self, k: Code, state: Val, lines: int) -> None:
+        self.k, self.state, self.lines = k, state, lines
+        self.at, self.end = (
+            k.variable(k.load(state + at, POINTER)) for at in (Prefetcher.AT, Prefetcher.END)
+        )
+        self.pace = k.variable(k.load(state + Prefetcher.PACE, INDEX) * (lines * CACHE_LINE))
+
+    def step(self) -> None:
+        k, state = self.k, self.state
+        for line in range(self.lines):
+            k.prefetch(self.at.value + line * CACHE_LINE)
+        self.at.value += self.pace.value
+        with k.when(self.at.value > self.end.value):
+            runs, length, stride = (
+                k.load(state + at, INDEX) for at in (Prefetcher.RUNS, Prefetcher.LENGTH, Prefetcher.STRIDE)
+            )
+            k.store(state + Prefetcher.RUNS, runs - 1)
+            k.store(state + Prefetcher.PACE, k.select(runs > 1, 1, 0))
+            self.pace.value = k.select(runs > 1, self.pace.value, 0)
+            self.end.value += k.select(runs > 1, stride, 0)
+            self.at.value = self.end.value + -length
+
+    def save(self) -> None:
+        self.k.store(self.state + Prefetcher.AT, self.at.value)
+        self.k.store(self.state + Prefetcher.END, self.end.value)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """sums[line][column] = the sum of lines[line][step] * panel[step][column]. Strides are in bytes."""
+
+    height: int
+    vectors: int
+    panel_stride: int
+    sums_stride: int
+    line_stride: int | None = None  # None: each line has a pointer of its own
+    step_stride: int = 4
+    prefetches: int = 0  # cache lines for each UNROLL steps
+
+    def __call__(
+        self, k: Code, lines: Sequence[Val], panel: Val, steps: Int, sums: Val, adds: Val | bool = False,
+        ahead: Prefetcher | None = None,
+    ) -> None:  # fmt: skip
+        """With `adds`, what `sums` holds is added to."""
+        count = 1 if self.line_stride else self.height
+        types = [POINTER, INDEX, POINTER, BOOL, POINTER, *[POINTER] * count]
+        flag = adds if isinstance(adds, Val) else k.constant(adds, BOOL)
+        arguments = [panel, steps, sums, flag, ahead.state if ahead else sums, *lines[:count]]
+        k.call(k.module.subroutine(self, types, self.tile), arguments)
+
+    def tile(self, k: Code, panel: Val, steps: Val, sums: Val, adds: Val, ahead: Val, *lines: Val) -> None:
+        if self.line_stride:
+            lines = tuple(lines[0] + i * self.line_stride for i in range(self.height))
+        width = k.lanes * 4
+        totals = [[k.variable(k.floats(0)) for _ in range(self.vectors)] for _ in lines]
+
+        def multiply(step: Val) -> None:
+            at = panel + step * self.panel_stride
+            columns = [k.load(at + v * width, FLOAT, k.lanes) for v in range(self.vectors)]
+            for line, row in zip(lines, totals, strict=True):
+                factor = k.splat(k.load(line + step * self.step_stride))
+                for column, total in zip(columns, row, strict=True):
+                    total.value = k.fma(factor, column, total.value)
+
+        walk, unrolled = _Walk(k, ahead, self.prefetches) if self.prefetches else None, steps & -UNROLL
+        for step in k.range(0, unrolled, UNROLL):
+            if walk:
+                walk.step()
+            for i in range(UNROLL):
+                multiply(step + i)
+                k.keep_order()
+        if walk:
+            walk.save()
+        for step in k.range(unrolled, steps):
+            multiply(step)
+
+        places = {
+            total: sums + (i * self.sums_stride + v * width)
+            for i, row in enumerate(totals)
+            for v, total in enumerate(row)
+        }
+        with k.when(adds):
+            for total, place in places.items():
+                total.value += k.load(place, FLOAT, k.lanes)
+        for total, place in places.items():
+            k.store(place, total.value)

@@ -1,0 +1,174 @@
+"""Runs generated kernels on every processor's code, with each buffer against a protected page."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import itertools
+import math
+import mmap
+from unittest import mock
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_disc
+from torch_disc.lowering.frontend.importer import import_graph
+from torch_disc.lowering.hlo.builder import Sizes
+from torch_disc.lowering.ir.boundary import row_major
+from torch_disc.lowering.module import lower
+from torch_disc.lowering.tables import decompositions
+from torch_disc.runtime.accelerators.cpu import Cpu
+from torch_disc.runtime.dispatch import dense_strides
+from torch_disc.runtime.kernels import ffi, generator, loader, team
+from torch_disc.runtime.kernels.processors import PROCESSORS, host_processor, instruction_sets
+from torch_disc.runtime.xla import pjrt
+from torch_disc.specs import KernelSpec
+
+CPU = torch.device("cpu")
+HOST = host_processor()
+needs_kernels = pytest.mark.skipif(HOST is None, reason="this processor has no kernels")
+
+
+def on_host(processor):
+    """Its own code if the host can run that, or else its vectors and tiles in the host's instructions."""
+    if processor.flags <= instruction_sets():
+        return processor
+    return dataclasses.replace(processor, triple=HOST.triple, cpu=HOST.cpu)
+
+
+each_processor = pytest.mark.parametrize("processor", PROCESSORS, ids=lambda each: each.name)
+
+_HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_libc = ctypes.CDLL(None)
+_ITEM_BYTES = {1: 1, 2: 1, 5: 8, 6: 1, 10: 2, 11: 4, 16: 2}  # by XLA_FFI_DataType
+_numbers, _handlers = itertools.count(), []
+
+
+def _word(address):
+    return ctypes.c_int64.from_address(address)
+
+
+def _buffers(frame, side):
+    """The address of each XLA_FFI_Buffer's data pointer, and its size in bytes."""
+    count, table = (
+        _word(frame + ffi.OFFSETS["CallFrame"][f"{side}.{name}"]).value for name in ("size", side)
+    )
+    for buffer in (_word(table + 8 * i).value for i in range(count)):
+        dims = (_word(_word(buffer + 40).value + 8 * i).value for i in range(_word(buffer + 32).value))
+        yield buffer + 24, math.prod(dims) * _ITEM_BYTES[ctypes.c_int32.from_address(buffer + 16).value]
+
+
+@contextlib.contextmanager
+def _before_a_protected_page(pointer, size, is_result):
+    length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    with mmap.mmap(-1, length + 2 * mmap.PAGESIZE) as memory:
+        first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + mmap.PAGESIZE
+        ctypes.memset(first, 0xFF, length)  # NaN in every float type
+        home, moved = _word(pointer).value, first + length - size
+        if not is_result:
+            ctypes.memmove(moved, home, size)
+            _libc.mprotect(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.PROT_READ)
+        for page in (first - mmap.PAGESIZE, first + length):
+            assert _libc.mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        _word(pointer).value = moved
+        yield
+        _word(pointer).value = home
+        if is_result:
+            ctypes.memmove(home, moved, size)
+
+
+def guarded(run):
+    """A handler that moves every buffer, and calls `run` on the frame."""
+
+    def handle(frame):
+        if _word(frame + ffi.OFFSETS["CallFrame"]["extension_start"]).value:
+            return run(frame)
+        with contextlib.ExitStack() as stack:
+            for side in ("args", "rets"):
+                for pointer, size in list(_buffers(frame, side)):
+                    stack.enter_context(_before_a_protected_page(pointer, size, side == "rets"))
+            return run(frame)
+
+    return handle
+
+
+@functools.cache
+def target_for(spec, processor):
+    """The name of a guarded copy of a kernel."""
+    loader.load({team.RUN: _team_code()})
+    name = f"{spec.name}_{next(_numbers)}"
+    code = generator.generate(dataclasses.replace(spec, name=name), on_host(processor))
+    _handlers.append(_HANDLER(guarded(_HANDLER(loader.link(name, code)))))
+    pjrt.register_cpu_handler(name, ctypes.cast(_handlers[-1], ctypes.c_void_p).value)
+    return name
+
+
+@functools.cache
+def _team_code():
+    return generator.generate(KernelSpec(team.RUN, "", ""), HOST)
+
+
+@contextlib.contextmanager
+def at_any_size():
+    """Small operands show ragged edges just as well."""
+    from torch_disc.lowering.kernels import attention, products
+
+    with (
+        mock.patch.multiple(products, LEAST_WORK=0, LEAST_WORK_PER_BATCH=0, LEAST_DEPTH=1),
+        mock.patch.object(attention, "LEAST_WORK", 0),
+        mock.patch("torch_disc.lowering.kernels.calls.WORK_PER_THREAD", 1),
+    ):
+        yield
+
+
+def program_of(function, *inputs):
+    def flat(*arguments):
+        return tuple(tree_leaves(function(*arguments)))
+
+    traced = make_fx(flat, decompositions(), tracing_mode="fake")(*inputs)
+    graph = row_major(import_graph(traced))
+    with at_any_size():
+        return lower(graph, Sizes(), Cpu.compilers["xla"], CPU)
+
+
+def run_on(processor, program, *inputs, target=target_for):
+    text = program.stablehlo
+    for spec in program.kernels:
+        text = text.replace(spec.name, target(spec, processor))
+    plain = dataclasses.replace(program, stablehlo=text, kernels=())
+    compiler = torch_disc.get_accelerator("cpu").compiler("xla", CPU)
+    results = compiler.load(compiler.compile(plain), plain)([x.contiguous() for x in inputs])
+    return [
+        x.as_strided(s.shape, dense_strides(s.shape, s.order))
+        for x, s in zip(results, program.outputs, strict=False)
+    ]
+
+
+def assert_kernels(processor, function, *inputs, calls, tolerance=None, reference=None):
+    """`function` makes just these `calls` of kernels, by kind, and agrees with its result in float64.
+
+    The tolerance is a share of the largest finite value, and by default a few roundings of the result's type.
+    """
+    program = program_of(function, *inputs)
+    made = [spec.kind for spec in program.kernels for _ in range(program.stablehlo.count(spec.name))]
+    assert sorted(made) == sorted(calls)
+    wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    wanted = tree_leaves((reference or function)(*wide))
+    for got, want in zip(run_on(processor, program, *inputs), wanted, strict=True):
+        if not want.is_floating_point():
+            assert torch.equal(got, want)
+            continue
+        share = tolerance or (4e-6 if got.dtype == torch.float32 else 2 * torch.finfo(got.dtype).eps)
+        largest = want.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=share * largest, equal_nan=True)
+    return program
+
+
+def with_specials(x, rng):
+    """A NaN and both infinities, at random places."""
+    for value in (math.nan, math.inf, -math.inf):
+        x.view(-1)[rng.randrange(x.numel())] = value
+    return x

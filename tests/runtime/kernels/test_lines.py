@@ -1,0 +1,58 @@
+import math
+import random
+
+import pytest
+import torch
+from kernel_support import (
+    HOST,
+    assert_kernels,
+    each_processor,
+    needs_kernels,
+    program_of,
+    run_on,
+    with_specials,
+)
+
+pytestmark = needs_kernels
+
+FUNCTIONS = {
+    "layer_norm": lambda x, w: torch.layer_norm(x + 1, w.shape, w, w),
+    "rms_norm": lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * w,
+    "softmax": lambda x, w: (x * w).softmax(-1),
+    "log_softmax": lambda x, w: x.log_softmax(-1),
+    "extremes": lambda x, w: (x.amax(-1), (x - x.amin(-1, keepdim=True)).sum(-1)),
+}
+
+
+@each_processor
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_random_sizes(processor, name):
+    rng = random.Random(f"{processor.name} {name}")
+    columns = rng.choice([rng.randint(16, 70), rng.randint(71, 1500)])
+    x = with_specials(torch.randn(3, rng.randint(45, 60), columns), rng)
+    assert_kernels(processor, FUNCTIONS[name], x, torch.randn(columns), calls=["Lines"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_types_round_as_eager_does(dtype):
+    x = torch.randn(64, 1000) * 10 ** torch.linspace(-3, 5, 1000)
+    x[0, :4] = torch.tensor([math.nan, math.inf, 1 + 2**-8, 1 + 3 * 2**-8])
+    program = program_of(lambda x: torch.where(x.sum(-1, keepdim=True) != 1e30, x, 0).to(dtype), x)
+    assert program.kernels and "stablehlo.convert" not in program.stablehlo
+    torch.testing.assert_close(run_on(HOST, program, x)[0], x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sigmoid", "tanh", "erf", "rsqrt"])
+def test_elementary_functions_over_their_whole_range(name):
+    sizes = torch.cat(
+        [torch.logspace(-37, 38, 20_000), torch.linspace(0, 110, 44_000)[1:], torch.tensor([math.inf])]
+    )
+    x = torch.cat([sizes, -sizes, torch.tensor([0.0, math.nan]).repeat(500)]).view(-1, 1000)
+
+    def function(x, ones):
+        return getattr(torch, name)(x * ones.amax(-1, keepdim=True))
+
+    program = program_of(function, x, torch.ones_like(x))
+    assert f"aten.{name}" in program.kernel_ops
+    [got], want = run_on(HOST, program, x, torch.ones_like(x)), getattr(torch, name)(x.double()).float()
+    torch.testing.assert_close(got, want, rtol=5e-7, atol=2e-38, equal_nan=True)
