@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.kernel_specs import (
     LINGERS,
@@ -42,6 +43,7 @@ class Call:
         self._operands: list[Tensor] = []
         self._results: list[tuple[torch.dtype, Sequence[Dim]]] = []
         self._arguments: list[Dim] = [1, 1]
+        self._aliases: list[tuple[int, int]] = []  # a result, and the operand whose memory it takes
 
     def argument(self, number: Dim) -> Argument:
         self._arguments.append(number)
@@ -85,6 +87,20 @@ class Call:
         number, columns = len(self._operands) + len(self._results), (Digit(0, 1),) * has_columns
         return Access(number, dtype_name(dtype), 0, self.axis(axes[0]), self.axis(axes[1]), columns)
 
+    def take(self, *values: Value) -> None:
+        """More operands, row-major."""
+        self._operands += map(self.b.tensor, values)
+
+    def give(self, dtype: torch.dtype, shape: Sequence[Dim]) -> None:
+        """Another result, row-major."""
+        self._results.append((dtype, shape))
+
+    def update(self, x: Value) -> None:
+        """Another operand, and a result in its memory. XLA copies it first if it is still needed."""
+        self._aliases.append((len(self._results), len(self._operands) + 1))
+        self.take(x)
+        self.give(x.dtype, x.shape)
+
     def emit(self, description: Description, work: int, serves: Sequence[str]) -> list[Value]:
         """`work` is in multiply-adds, and `serves` has the ATen op and the user's line of each part."""
         b, self.spec, self.serves = self.b, to_spec(description), serves
@@ -98,6 +114,12 @@ class Call:
             api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), TYPED_FFI),
             backend_config=ir.DictAttr.get(),
             operand_layouts=_row_major([x.rank for x in operands]),
+            output_operand_aliases=ir.ArrayAttr.get(
+                [
+                    stablehlo.OutputOperandAlias.get([i] * (len(self._results) > 1), j, [])
+                    for i, j in self._aliases
+                ]
+            ),
             result_layouts=_row_major([len(shape) for _, shape in self._results]),
         )
         b.kernel_calls[b.operations[-1]] = self

@@ -14,6 +14,7 @@ from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.ir.shapes import Dim
+from torch_disc.lowering.kernels.swaps import swap_rows
 from torch_disc.lowering.ops.positions import checked, from_start, put, selected
 from torch_disc.lowering.registry import lowers
 
@@ -81,4 +82,6 @@ def _undo_on_failure(
 
 def _swap(x: Value, axis: int, positions: Value, rows: Value) -> tuple[Value, Value]:
     """`x` with these rows, and the rows that it had. A bad position is passed over."""
+    if x.builder.takes_kernels:
+        return swap_rows(x, axis, positions, rows)
     return put(x, positions, axis, rows), hlo.take(x, positions, axis)

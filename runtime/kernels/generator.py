@@ -16,12 +16,14 @@ from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.lines import write_lines
 from torch_disc.runtime.kernels.processors import Processor
 from torch_disc.runtime.kernels.products import write_product
+from torch_disc.runtime.kernels.swaps import write_row_swap
 from torch_disc.specs import KernelSpec
 
 WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Product": write_product,
     "Lines": write_lines,
     "Attention": write_attention,
+    "RowSwap": write_row_swap,
 }
 
 

@@ -95,6 +95,5 @@ def _is_one_overwriting_region(decisions: dict[Node, Decision]) -> bool:
         if decision.kind is not Kind.VIEW and node.inputs and node.op is not torch.ops.aten.copy_.default
     ]
     (site, _), *others = set(itertools.dropwhile(lambda step: step[0] is None, steps)) or [(None, None)]
-    # XLA's own scatter would copy its operand: twice in float32, and widened in half precision.
     needed = {Trait.OVERWRITES_INPUTS, Trait.GENERATED_KERNELS}
     return not others and site is not None and needed <= site.capabilities.traits

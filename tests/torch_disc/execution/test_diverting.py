@@ -64,6 +64,12 @@ def test_fake_tensors_get_fake_results():
     assert change.diverted_calls.total() == 2 and not change.executions
 
 
+def test_an_effect_token_is_no_reason():
+    with counting() as change:
+        assert_same(compile_whole(lambda x: torch.linalg.cholesky(x))(4 * torch.eye(2)), 2 * torch.eye(2))
+    assert change.executions == 1
+
+
 def test_a_strict_function_refuses():
     with pytest.raises(torch_disc.UnsupportedError, match="forward-mode tangent"):
         tangent(compile_whole(wave), torch.randn(3))
