@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import torch
 
 from torch_disc.kernel_specs import THIN_ROWS, Access, Attention
@@ -18,7 +21,7 @@ WIDEST_HEAD = 512
 READING_COST = 8  # of a key's element, in multiply-adds
 
 
-def _work(query: Value, key: Value, value: Value) -> int:
+def work(query: Value, key: Value, value: Value) -> int:
     batch, heads, queries, keys = map(int, query.builder.stored_shape((*query.shape[:3], key.shape[2])))
     return batch * heads * max(queries, READING_COST) * keys * int(query.shape[3] + value.shape[3])
 
@@ -29,7 +32,7 @@ def has_kernel(query: Value, key: Value, value: Value) -> bool:
         and query.dtype in FLOATS
         and is_static(query.shape[1], key.shape[1], query.shape[3], value.shape[3])
         and 2 <= min(query.shape[3], value.shape[3]) <= max(query.shape[3], value.shape[3]) <= WIDEST_HEAD
-        and _work(query, key, value) >= LEAST_WORK
+        and work(query, key, value) >= LEAST_WORK
     )
 
 
@@ -48,6 +51,25 @@ def _memory(
     return found if found and found.columns == View.dense(sizes[2]).digits else None
 
 
+def read_heads(call: Call, x: Value, like: Value, may_widen: bool = True) -> Access:
+    """With a batch for each head of `like`. A head of `x` may serve a group of those."""
+    batch, heads = map(int, call.b.stored_shape(like.shape[:2]))
+    own_batch, own_heads, lines, columns = map(int, call.b.stored_shape(x.shape))
+    axes = [(0, own_batch), (None, batch // own_batch), (1, own_heads), (None, heads // own_heads)]
+    axes += [(2, lines), (3, columns)]
+    move = Move((own_batch, own_heads, lines, columns), tuple((axis, 0, size, 1) for axis, size in axes))
+    memory = _memory(call.b.tensor(x), (batch * heads, lines, columns), (move,), may_widen)
+    assert memory is not None
+    return call.read(memory)
+
+
+def write_heads(call: Call, dtype: torch.dtype, shape: Sequence[Dim]) -> Access:
+    """Position before head, as eager lays it out and as the next layer reads it."""
+    batch, heads, lines, columns = map(int, call.b.stored_shape(shape))
+    places = ((batch, lines * heads * columns), (heads, columns)), ((lines, heads * columns),)
+    return call.write(dtype, (shape[0], shape[2], heads, columns), places, True)
+
+
 def attend(
     query: Value, key: Value, value: Value, mask: Value | None, diagonal: Dim | None, scale: Value
 ) -> list[Value]:
@@ -55,22 +77,10 @@ def attend(
     b, call = query.builder, Call(query.builder)
     batch, heads, queries, _ = map(int, b.stored_shape(query.shape))
     width = int(value.shape[3])
-
-    def read(x: Value, may_widen: bool = True) -> Access:
-        own_batch, own_heads, lines, columns = map(int, b.stored_shape(x.shape))
-        # Each of its heads serves a group of the queries' heads.
-        axes = [(0, own_batch), (None, batch // own_batch), (1, own_heads), (None, heads // own_heads)]
-        axes += [(2, lines), (3, columns)]
-        move = Move((own_batch, own_heads, lines, columns), tuple((axis, 0, size, 1) for axis, size in axes))
-        memory = _memory(b.tensor(x), (batch * heads, lines, columns), (move,), may_widen)
-        assert memory is not None
-        return call.read(memory)
-
+    read = functools.partial(read_heads, call, like=query)
     operands = read(query), read(key), read(value), call.read(Matrices(b.tensor(scale), 0, (), (), ()))
     added = None if mask is None else read(mask, may_widen=False)
-    # Position before head, as eager lays it out and as the next layer reads it.
-    places = ((batch, queries * heads * width), (heads, width)), ((queries, heads * width),)
-    result = call.write(query.dtype, (query.shape[0], query.shape[2], heads, width), places, True)
+    result = write_heads(call, query.dtype, (*query.shape[:3], width))
     logsumexp = call.write(torch.float32, query.shape[:3], (((batch * heads, queries),), ()), True)
     description = Attention(
         call.extent(query.shape[:2]),
@@ -85,5 +95,5 @@ def attend(
         result,
         logsumexp,
     )
-    results = call.emit(description, _work(query, key, value), [b.where])
+    results = call.emit(description, work(query, key, value), [b.where])
     return [hlo.transpose(results[0], (0, 2, 1, 3)), results[1]]

@@ -31,7 +31,7 @@ LARGE_BLOCKS = 64  # times as many scores, where a block need not fit a cache bu
 Block = Callable[[Value | int, Sequence[Value], Sequence[Value]], tuple[list[Value], list[Value]]]
 
 
-def _grouped(x: Value, heads: Dim) -> Value:
+def grouped(x: Value, heads: Dim) -> Value:
     """Gather each group's rows: on one axis, which XLA's fast kernel needs, unless that is padded."""
     *batch, query_heads, length, features = x.shape
     if query_heads == heads:
@@ -40,16 +40,11 @@ def _grouped(x: Value, heads: Dim) -> Value:
     return hlo.reshape(x, (*batch, heads, *rows, features))
 
 
-def _per_query(x: Value, y: Value, axis: int) -> Value:
+def per_query(x: Value, y: Value, axis: int) -> Value:
     """Contract the last axis of `x`, which has a row for each query, with an axis of keys or values."""
-    rows = _grouped(x.to(y.dtype), y.shape[-3])
+    rows = grouped(x.to(y.dtype), y.shape[-3])
     product = widened_dot(rows, y, ([rows.rank - 1], [axis % y.rank]), (range(y.rank - 2),) * 2)
     return hlo.reshape(product, (*x.shape[:-1], product.shape[-1]))
-
-
-def _over_queries(x: Value, y: Value, heads: Dim) -> Value:
-    x, y = _grouped(x.to(y.dtype), heads), _grouped(y, heads)
-    return widened_dot(x, y, (range(2, x.rank - 1),) * 2, ((0, 1), (0, 1)))
 
 
 def _unrepeated(x: Value) -> Value:
@@ -63,7 +58,7 @@ def _unrepeated(x: Value) -> Value:
     return hlo.squeeze(copies.origin.source, [2])
 
 
-def _unexpanded(mask: Value | None, query: Value) -> Value | None:
+def unexpanded(mask: Value | None, query: Value) -> Value | None:
     """A loop would store a mask at its expanded size."""
     if mask is None:
         return None
@@ -72,14 +67,14 @@ def _unexpanded(mask: Value | None, query: Value) -> Value | None:
     return hlo.reshape(mask, (*[1] * (4 - mask.rank), *mask.shape)).to(opmath(query.dtype))
 
 
-def _by_rows(mask: Value | None) -> tuple[list[Value], list[Value]]:
+def by_rows(mask: Value | None) -> tuple[list[Value], list[Value]]:
     """The mask in the first list if each query has its own row, and in the second if all share one."""
     if mask is None:
         return [], []
     return ([], [mask]) if mask.shape[POSITION] == 1 else ([mask], [])
 
 
-def _scale(query: Value, scale: Scalar | None) -> Value:
+def scale_of(query: Value, scale: Scalar | None) -> Value:
     b, dtype = query.builder, opmath(query.dtype)
     if scale is None and isinstance(query.shape[-1], int):
         scale = 1 / math.sqrt(query.shape[-1])
@@ -88,12 +83,12 @@ def _scale(query: Value, scale: Scalar | None) -> Value:
     return hlo.scalar(b, scale, dtype)
 
 
-def _scaled(query: Value, factor: Value) -> tuple[Value, Value | None]:
+def scaled_queries(query: Value, factor: Value) -> tuple[Value, Value | None]:
     """The queries, and what their products must still be multiplied by. Scaling a half type would round."""
     return (query * factor, None) if query.dtype == factor.dtype else (query, factor)
 
 
-def _times(x: Value, factor: Value | None) -> Value:
+def times(x: Value, factor: Value | None) -> Value:
     return x if factor is None else x * factor
 
 
@@ -112,7 +107,7 @@ def _with_padding_masked(key: Value, value: Value, mask: Value | None) -> tuple[
     return filled(key, POSITION, first_key), filled(value, POSITION, 0), filled(mask, 3, -math.inf)
 
 
-def _masked(scores: Value, masks: Sequence[Value], diagonal: Dim | None, first: Value | int) -> Value:
+def masked(scores: Value, masks: Sequence[Value], diagonal: Dim | None, first: Value | int) -> Value:
     for mask in masks:
         scores = scores + mask
     if diagonal is not None:
@@ -122,7 +117,7 @@ def _masked(scores: Value, masks: Sequence[Value], diagonal: Dim | None, first: 
     return scores
 
 
-def _in_blocks(
+def in_blocks(
     block: Block, rows: Sequence[Value], keys: Dim, results: Sequence[Value], totals: Sequence[Value] = ()
 ) -> list[Value]:
     """Apply `block` to runs of positions. `results` are zeros with the shapes of the whole results."""
@@ -165,15 +160,15 @@ def attend(
     """The result and each query's logsumexp. With a `diagonal`, query i sees the keys up to i + diagonal."""
     b, dtype = query.builder, opmath(query.dtype)
     if kernel.has_kernel(query, key, value) and diagonal in (None, 0):
-        if (mask := _unexpanded(mask, query)) is not None:
+        if (mask := unexpanded(mask, query)) is not None:
             mask = hlo.broadcast(mask, replaced(mask.shape, 3, key.shape[POSITION]))
-        return kernel.attend(query, key, value, mask, diagonal, _scale(query, scale))
+        return kernel.attend(query, key, value, mask, diagonal, scale_of(query, scale))
     if _unrepeated(key).shape[1] == _unrepeated(value).shape[1]:
         key, value = _unrepeated(key), _unrepeated(value)
     query, key, value = map(as_factor, (query, key, value))
-    key, value, mask = _with_padding_masked(key, value, _unexpanded(mask, query))
-    own, shared = _by_rows(mask)
-    scaled, factor = _scaled(query, _scale(query, scale))
+    key, value, mask = _with_padding_masked(key, value, unexpanded(mask, query))
+    own, shared = by_rows(mask)
+    scaled, factor = scaled_queries(query, scale_of(query, scale))
 
     def block(
         first: Value | int, rows: Sequence[Value], _: Sequence[Value]
@@ -181,53 +176,20 @@ def attend(
         # XLA drops a batch of one from the products alone, which keeps it from fusing them with the rest.
         single = [0] if query.shape[0] == 1 else []
         keys, values, queries, *masks = (hlo.squeeze(x, single) for x in (key, value, *rows, *shared))
-        scores = _masked(_times(_per_query(queries, keys, -1), factor), masks, diagonal, first)
+        scores = masked(times(per_query(queries, keys, -1), factor), masks, diagonal, first)
         last = [queries.rank - 1]
         # A row with every key masked has weights of 0, and so a result of 0. Any other sums to 1 or more.
         top = hlo.reduce(scores, hlo.maximum, torch.finfo(dtype).min, last, keepdim=True)
         weights = hlo.exp(scores - top)
         total = hlo.sum(weights, last, keepdim=True)
-        result = _per_query(weights, values, -2) / hlo.elementwise("maximum", total, 1)  # the one that fuses
+        result = per_query(weights, values, -2) / hlo.elementwise("maximum", total, 1)  # the one that fuses
         logsumexp = hlo.where(hlo.eq(total, 0), 0, top + hlo.log(total))
         shape = rows[0].shape[:-1]
         return [hlo.reshape(result, (*shape, value.shape[-1])), hlo.reshape(logsumexp, shape)], []
 
     shape = query.shape[:-1]
     zeros = [hlo.full(b, (*shape, value.shape[-1]), 0, dtype), hlo.full(b, shape, 0, dtype)]
-    return _in_blocks(block, [scaled, *own], key.shape[POSITION], zeros)
-
-
-def gradients(
-    operands: Sequence[Value],
-    mask: Value | None,
-    diagonal: Dim | None,
-    scale: Scalar | None,
-    of_mask: bool = False,
-) -> list[Value]:
-    """Of the query, key, value and perhaps the mask, from (grad, query, key, value, result, logsumexp)."""
-    grad, query, key, value, result, logsumexp = map(as_factor, operands)
-    b, dtype, whole_factor = query.builder, opmath(query.dtype), _scale(query, scale)
-    scaled, factor = _scaled(query, whole_factor)
-    own, shared = _by_rows(_unexpanded(mask, query))
-
-    def block(
-        first: Value | int, rows: Sequence[Value], totals: Sequence[Value]
-    ) -> tuple[list[Value], list[Value]]:
-        scaled, grad, logsumexp, expected, exists, *masks = rows
-        scores = _masked(_times(_per_query(scaled, key, -1), factor), masks + shared, diagonal, first)
-        # A row that only fills the last block sees a shared mask too, whose exponential may overflow.
-        weights = hlo.exp(scores - hlo.where(exists > 0, logsumexp, math.inf))
-        of_scores = weights * (_per_query(grad, value, -1) - expected)
-        of_key = totals[0] + _over_queries(of_scores, scaled, key.shape[1])
-        of_value = totals[1] + _over_queries(weights, grad, value.shape[1])
-        return [_per_query(of_scores, key, -2), *[of_scores] * of_mask], [of_key, of_value]
-
-    expected = hlo.sum(grad.to(dtype) * result.to(dtype), [3], keepdim=True)
-    rows = [scaled, grad, hlo.unsqueeze(logsumexp, 3), expected, hlo.full_like(expected, 1), *own]
-    shapes = [query.shape, *[(*query.shape[:-1], key.shape[POSITION])] * of_mask, key.shape, value.shape]
-    zeros = [hlo.full(b, shape, 0, dtype) for shape in shapes]
-    of_query, *rest, of_key, of_value = _in_blocks(block, rows, key.shape[POSITION], zeros[:-2], zeros[-2:])
-    return [of_query * whole_factor, _times(of_key, factor), of_value, *rest]
+    return in_blocks(block, [scaled, *own], key.shape[POSITION], zeros)
 
 
 def has_dropout(node: Node) -> str | None:
@@ -239,10 +201,3 @@ def attention(
     query: Value, key: Value, value: Value, *, is_causal: bool, attn_mask: Value | None, scale: Scalar | None
 ) -> list[Value]:
     return attend(query, key, value, attn_mask, 0 if is_causal else None, scale)
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, unless=has_dropout)
-def attention_backward(
-    *operands: Value, is_causal: bool, attn_mask: Value | None, scale: Scalar | None
-) -> list[Value]:
-    return gradients(operands[:6], attn_mask, 0 if is_causal else None, scale)

@@ -15,7 +15,8 @@ from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.graph import Node, TensorType
 from torch_disc.lowering.ir.shapes import Dim, Scalar
-from torch_disc.lowering.ops.attention import POSITION, attend, gradients, has_dropout
+from torch_disc.lowering.ops.attention import POSITION, attend, has_dropout
+from torch_disc.lowering.ops.attention_gradients import gradients
 from torch_disc.lowering.registry import lowers
 
 aten = torch.ops.aten

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,11 +26,10 @@ def write_attention(k: Kernel, attention: Attention) -> None:
     (_Thin if attention.is_thin else _Tiled)(k, attention).write()
 
 
-class _Head:
+class Head:
     """The tensors of one batch."""
 
-    def __init__(self, k: Kernel, a: Attention, batch: Int) -> None:
-        accesses = (a.query, a.key, a.value, a.mask, a.result, a.logsumexp)
+    def __init__(self, k: Kernel, accesses: Sequence[Access | None], batch: Int) -> None:
         self.k, self.starts = k, {access: k.start_of(access, batch) for access in accesses if access}
 
     def address(self, access: Access, line: Int, column: Any = 0) -> Val:
@@ -46,6 +46,7 @@ class _Head:
 class _Form:
     def __init__(self, k: Kernel, a: Attention) -> None:
         self.k, self.a = k, a
+        self.accesses = (a.query, a.key, a.value, a.mask, a.result, a.logsumexp)
         self.batches, self.queries, self.keys = map(k.number, (a.batches.count, a.queries, a.keys))
         self.scale = k.load(k.start_of(a.scale, 0))
 
@@ -81,7 +82,7 @@ class _Tiled(_Form):
         size = k.max(round_up(ceil_div(self.queries, groups), self.panel), self.panel)
         groups = ceil_div(self.queries, size)
         for task in k.tasks(self.batches * groups):
-            head = _Head(k, self.a, k.place(self.a.batches, task // groups))
+            head = Head(k, self.accesses, k.place(self.a.batches, task // groups))
             first = (groups - 1 - task % groups) * size  # with a diagonal, the longest comes first
             count = k.min(size, self.queries - first)
             self.start(head, first, count)
@@ -97,7 +98,7 @@ class _Tiled(_Form):
     def lanes_of(self, base: Val, query: Val, length: int) -> Val:
         return base + 4 * (query // self.panel * self.panel * length + query % self.panel)
 
-    def start(self, head: _Head, first: Val, count: Val) -> None:
+    def start(self, head: Head, first: Val, count: Val) -> None:
         k, a = self.k, self.a
         for query in k.range(0, round_up(count, self.panel), k.lanes):
             lines = [first + k.min(query + i, count - 1) for i in range(k.lanes)]
@@ -114,7 +115,7 @@ class _Tiled(_Form):
         for at in k.range(0, round_up(count, self.panel) * self.width, k.lanes):
             k.store(self.sums + 4 * at, k.floats(0))
 
-    def stage(self, head: _Head, first: Val, count: Val) -> None:
+    def stage(self, head: Head, first: Val, count: Val) -> None:
         """As float32, and side by side: their own stride may leave them few places in the cache."""
         k, a = self.k, self.a
         for key in k.range(0, count):
@@ -126,7 +127,7 @@ class _Tiled(_Form):
                 for column, ragged in vectors.runs(k, length, length, k.lanes):
                     k.store(target + column * 4, head.read(access, first + key, column, ragged))
 
-    def attend(self, head: _Head, position: Val, query: Val, first_key: Val, keys: Val) -> None:
+    def attend(self, head: Head, position: Val, query: Val, first_key: Val, keys: Val) -> None:
         """One block of keys, for the panel of queries at `position`, which is the task's `query`."""
         k, a = self.k, self.a
         of_keys = Tile(self.height, 2, self.stride, self.stride, 4 * self.depth)
@@ -167,7 +168,7 @@ class _Tiled(_Form):
                     k, [self.value_block + 4 * column], self.scores, keys, sums + column * self.stride, True
                 )
 
-    def add_mask(self, head: _Head, position: Val, first_key: Val, keys: Val) -> None:
+    def add_mask(self, head: Head, position: Val, first_key: Val, keys: Val) -> None:
         k, mask = self.k, self.a.mask
         if mask is None:
             return
@@ -198,7 +199,7 @@ class _Tiled(_Form):
                 )
                 k.store(at, k.select(lanes >= k.cast(key - last, WORD), self.load(at), -math.inf))
 
-    def finish(self, head: _Head, first: Val, count: Val) -> None:
+    def finish(self, head: Head, first: Val, count: Val) -> None:
         k, a = self.k, self.a
         for query in k.range(0, count, k.lanes):
             top, total = (self.load(at + 4 * query) for at in (self.tops, self.totals))
@@ -221,7 +222,10 @@ class _Thin(_Form):
         outputs = [(at, a.width - at) for at in range(0, a.width, k.lanes)]
         weights = k.stack(4 * k.lanes)
         for task in k.tasks(self.batches * self.queries):
-            head, position = _Head(k, a, k.place(a.batches, task // self.queries)), task % self.queries
+            head, position = (
+                Head(k, self.accesses, k.place(a.batches, task // self.queries)),
+                task % self.queries,
+            )
             query = [head.read(a.query, position, *column) * self.scale for column in columns]
             top, total = k.variable(k.floats(FLOOR)), k.variable(k.floats(0))
             sums, seen = [k.variable(k.floats(0)) for _ in outputs], self.keys_before(position + 1)

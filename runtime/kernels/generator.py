@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from torch_disc.kernel_specs import from_spec
 from torch_disc.runtime.kernels import team
 from torch_disc.runtime.kernels.attention import write_attention
+from torch_disc.runtime.kernels.attention_gradients import write_attention_gradients
 from torch_disc.runtime.kernels.code import Module
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.lines import write_lines
@@ -24,6 +25,7 @@ WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Lines": write_lines,
     "Attention": write_attention,
     "RowSwap": write_row_swap,
+    "AttentionGradients": write_attention_gradients,
 }
 
 
