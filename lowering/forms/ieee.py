@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from jaxlib.mlir import ir
 
 from torch_disc.lowering import hlo
@@ -117,6 +118,16 @@ def divide(x: Value, y: Value) -> Value:
 def at_least(x: Value, y: Value) -> Value:
     """XLA takes abs(x) >= 0 and the like to hold even for NaN."""
     return (fence(x) if _is_constant(y.ir) else x) >= y
+
+
+def log(x: Value) -> Value:
+    """No rewrite reaches through a quotient, and a fence would have it stored, as its second reader."""
+    return hlo.log(x if _producer(x.ir)[0] == "divide" else fence(x))
+
+
+def has_sign_bit(x: Value) -> Value:
+    """Of a float: true for -0 too."""
+    return hlo.bitcast(x, getattr(torch, f"int{8 * x.dtype.itemsize}")) < 0
 
 
 def atan2(y: Value, x: Value) -> Value:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torch_disc.lowering.hlo.builder import Builder, Operand, Reshaped, Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim, full, iota, scalar, shape_tensor
-from torch_disc.lowering.hlo.elementwise import maximum, remainder, where
+from torch_disc.lowering.hlo.elementwise import bitcast, maximum, remainder, where
 from torch_disc.lowering.hlo.indexing import gather
 from torch_disc.lowering.hlo.layout import barrier, memory_order, transpose, untranspose
-from torch_disc.lowering.hlo.overlap import may_overlap
 from torch_disc.lowering.hlo.padding import as_stored, fill_padding
+from torch_disc.lowering.hlo.provenance import may_overlap
 from torch_disc.lowering.ir.shapes import Dim, Shape, is_static, numel, replaced, without
+from torch_disc.traits import Trait
 
 __all__ = [
     "concatenate", "moveaxis", "pad", "reshape", "reverse", "slice", "squeeze", "take", "unsqueeze",
@@ -168,7 +170,19 @@ def update_slice(x: Value, update: Value, axis: int, start: Dim | Value) -> Valu
 
 def _write_slice(x: Value, update: Value, axis: int, start: Dim | Value) -> Value:
     starts = [scalar(x.builder, start if i == axis else 0, torch.int64) for i in range(x.rank)]
-    return x.builder.emit("dynamic_update_slice", [x, update, *starts], x.dtype, x.shape)
+    return _move("dynamic_update_slice", [x, update], starts, x.shape)
+
+
+def _move(
+    name: str, parts: Sequence[Value], others: Sequence[Value], shape: Shape, **attributes: Any
+) -> Value:
+    """Emit an operation that only copies the elements of `parts`."""
+    b, dtype = parts[0].builder, parts[0].dtype
+    is_widened = dtype == torch.bfloat16 and Trait.WIDENS_BFLOAT16 in b.capabilities.traits
+    moved = torch.int16 if is_widened else dtype
+    return bitcast(
+        b.emit(name, [*(bitcast(x, moved) for x in parts), *others], moved, shape, **attributes), dtype
+    )
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
@@ -186,7 +200,7 @@ def _concatenate(parts: Sequence[Value], axis: int) -> Value:
     shape = replaced(first.shape, axis, sum(sizes))
     stored = b.stored_shape(replaced(first.shape, axis, sum(map(b.stored, sizes))))
     if not any(map(b.is_padded, sizes[:-1])):
-        return assume_shape(b.emit("concatenate", parts, first.dtype, stored, dimension=axis), shape)
+        return assume_shape(_move("concatenate", parts, [], stored, dimension=axis), shape)
     # Each part overwrites the padding of the one before.
     joined = assume_shape(as_stored(parts[0]), stored)
     for start, x in zip(itertools.accumulate(sizes), parts[1:], strict=False):

@@ -14,18 +14,22 @@ from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim
 from torch_disc.lowering.hlo.elementwise import abs, add, eq, is_nan, maximum, minimum, where
 from torch_disc.lowering.hlo.layout import barrier, memory_order, transpose, untranspose
-from torch_disc.lowering.hlo.padding import fill_padding, is_valid
+from torch_disc.lowering.hlo.movement import concatenate, slice
+from torch_disc.lowering.hlo.padding import as_stored, fill_padding, is_valid
+from torch_disc.lowering.hlo.provenance import work_in
 from torch_disc.lowering.ir.dtypes import highest, lowest
 from torch_disc.lowering.ir.shapes import Dim, Scalar, numel
 from torch_disc.traits import Defect, Trait
 
 __all__ = [
+    "is_staged",
     "max",
     "min",
     "reduce",
     "reduce_many",
     "reduce_window",
     "sort",
+    "stored",
     "sum",
     "window_count",
     "window_padding",
@@ -35,7 +39,7 @@ __all__ = [
 Combine = Callable[..., Value | Sequence[Value]]
 
 SHORT = 32  # the longest axis that Trait.FUSES_SHORT_REDUCTIONS allows
-SHORTEST_RUN = 4
+SHORTEST_RUN, LONG_RUN = 4, 8
 LANES = (32, 16)  # a run along the innermost axis takes elements this far apart, so that it fills vectors
 STAGED_ELEMENTS = 1 << 14
 
@@ -59,7 +63,7 @@ def reduce_many(
     places = sorted(order.index(axis) for axis in axes)
     is_kernel = b.takes_kernels and combine in (add, maximum, minimum)
     is_kernel = is_kernel and reduces_lines(operands[0].dtype, b.stored_shape(operands[0].shape), places)
-    if len(operands) == 1 and not is_kernel and Trait.FUSES_SHORT_REDUCTIONS in b.capabilities.traits:
+    if len(operands) == 1 and not is_kernel:
         operands = [_first_stage(operands[0], starts[0], body, places)]
     left = [axis for axis in order if axis not in axes]
     types = [(x.dtype, [shape[axis] for axis in left]) for x in operands]
@@ -80,24 +84,42 @@ def reduces_lines(dtype: torch.dtype, shape: Sequence[Dim], axes: Sequence[int])
     return dtype == torch.float32 and is_last and 16 <= columns <= 1 << 18 and numel(shape) >= 1 << 11
 
 
+def is_staged(x: Value, axes: Sequence[int]) -> bool:
+    """Whether a reduction of `x` alone is large, and gets a first stage that is vectorized."""
+    b = x.builder
+    if Trait.FUSES_SHORT_REDUCTIONS not in b.capabilities.traits or b.is_unbounded(*x.shape):
+        return False
+    shape = b.stored_shape(x.shape)
+    return numel(shape) >= STAGED_ELEMENTS and any(shape[axis] > SHORT for axis in axes)
+
+
+def stored(x: Value) -> Value:
+    """`x`, computed once. That costs nothing if it is only read."""
+    return barrier(x) if work_in(transpose(x, memory_order(x) or range(x.rank))) else x
+
+
 def _first_stage(x: Value, start: Value, body: Callable[[ir.Region], None], axes: Sequence[int]) -> Value:
     """Shorten one of `axes` by reducing short runs of it, in one vectorized loop with what computes `x`."""
     b, shape = x.builder, x.builder.stored_shape(x.shape)
-    if b.sizes.unbounded or numel(shape) < STAGED_ELEMENTS or all(shape[axis] <= SHORT for axis in axes):
+    if not is_staged(x, axes):
         return x
 
-    def split(axis: int) -> tuple[int, bool, int, int]:
-        length, is_innermost = int(shape[axis]), numel(shape[axis + 1 :]) == 1
-        lanes = next((n for n in LANES if is_innermost and length % n == 0 and length >= n * SHORTEST_RUN), 1)
-        run = next(n for n in range(SHORT, 0, -1) if length // lanes % n == 0)
-        return run, not is_innermost or lanes > 1, lanes, axis
-
-    splits = [found for found in map(split, axes) if found[0] >= SHORTEST_RUN]
-    if not splits:
-        return x
-    run, _, lanes, axis = builtins.max(splits, key=lambda found: (found[1], found[0]))
-    before, after, count = shape[:axis], shape[axis + 1 :], shape[axis] // (run * lanes)
-    runs = b.emit("reshape", [x], x.dtype, (*before, count, run, lanes, *after))
+    long_axes = [axis for axis in axes if shape[axis] >= LONG_RUN]
+    axis = (
+        long_axes[-1]
+        if shape[long_axes[-1]] >= LANES[0] * SHORTEST_RUN
+        else builtins.max(long_axes, key=shape.__getitem__)
+    )
+    before, length, after = shape[:axis], int(shape[axis]), shape[axis + 1 :]
+    lanes = next((n for n in LANES if numel(after) < n and length >= n * SHORTEST_RUN), 1)
+    longest = builtins.min(SHORT, length // lanes)
+    run = next((n for n in range(longest, LONG_RUN - 1, -1) if length // lanes % n == 0), longest)
+    count, left = divmod(length, run * lanes)
+    # LLVM vectorizes across runs only if it can unroll one.
+    x = as_stored(barrier(x) if work_in(x) == math.inf else x)
+    runs = b.emit(
+        "reshape", [slice(x, axis, 0, length - left)], x.dtype, (*before, count, run, lanes, *after)
+    )
     totals = b.emit(
         "reduce",
         [runs, start],
@@ -107,7 +129,8 @@ def _first_stage(x: Value, start: Value, body: Callable[[ir.Region], None], axes
         dimensions=[axis + 1],
     )
     # Without the barrier, XLA would merge the two stages again.
-    return b.emit("reshape", [barrier(totals)], x.dtype, (*before, count * lanes, *after))
+    totals = b.emit("reshape", [barrier(totals)], x.dtype, (*before, count * lanes, *after))
+    return concatenate([totals, slice(x, axis, length - left, left)], axis)
 
 
 def reduce(x: Value, combine: Combine, identity: Scalar, axes: Iterable[int], keepdim: bool = False) -> Value:

@@ -8,15 +8,15 @@ import torch
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering.hlo.builder import Value
-from torch_disc.lowering.hlo.creation import broadcast, full
+from torch_disc.lowering.hlo.creation import assume_shape, broadcast, full
 from torch_disc.lowering.hlo.elementwise import where
 from torch_disc.lowering.hlo.indexing import stacked
 from torch_disc.lowering.hlo.layout import barrier, transpose, untranspose
 from torch_disc.lowering.hlo.movement import pad, reshape, slice
-from torch_disc.lowering.hlo.overlap import may_overlap
-from torch_disc.lowering.hlo.padding import fill_padding
+from torch_disc.lowering.hlo.padding import as_stored, fill_padding
+from torch_disc.lowering.hlo.provenance import may_overlap
 from torch_disc.lowering.ir.shapes import numel, without
-from torch_disc.traits import Feature
+from torch_disc.traits import Feature, Trait
 
 __all__ = ["scatter"]
 
@@ -40,7 +40,31 @@ def scatter(
         return _scatter_in_bounds(x, indices, axes, updates, combine)
     if may_overlap(x, updates):  # XLA may turn a scatter into a write of a slice
         updates = barrier(updates)
+    if Trait.SCALAR_KERNELS in b.capabilities.traits and len(axes) == x.rank > 1 and _has_short_addresses(x):
+        return _scatter_by_address(x, indices, axes, updates, combine)
     return _scatter(x, fill_padding(coordinates, range(len(batch)), -1), axes, updates, combine)
+
+
+def _has_short_addresses(x: Value) -> bool:
+    return not x.builder.is_unbounded(*x.shape) and numel(x.builder.stored_shape(x.shape)) < 2**31
+
+
+def _scatter_by_address(
+    x: Value, indices: Sequence[Value], axes: Sequence[int], updates: Value, combine: Combine
+) -> Value:
+    """The coordinates are stored, so one int32 for each element saves most of the memory and the time."""
+    stored = as_stored(x)
+    address, inside = (
+        full(x.builder, updates.shape, 0, torch.int32),
+        full(x.builder, updates.shape, True, torch.bool),
+    )
+    for index, axis in zip(indices, axes, strict=True):
+        address = address + index.to(torch.int32) * numel(stored.shape[axis + 1 :])
+        inside = inside & (index >= 0) & (index < stored.shape[axis])
+    address = as_stored(fill_padding(where(inside, address, -1), range(updates.rank), -1))
+    flat = [reshape(part, [part.numel]) for part in (stored, address, as_stored(updates))]
+    written = _scatter(flat[0], stacked([flat[1]]), [0], flat[2], combine)
+    return assume_shape(reshape(written, stored.shape), x.shape)
 
 
 def _scatter_in_bounds(

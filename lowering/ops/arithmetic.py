@@ -94,9 +94,7 @@ def sign(x: Value) -> Value:
 
 @lowers(aten.signbit.default, prims.signbit.default)
 def signbit(x: Value) -> Value:
-    if x.dtype.is_floating_point:
-        x = hlo.bitcast(x, SAME_WIDTH_INTEGER[x.dtype.itemsize])
-    return x < 0
+    return ieee.has_sign_bit(x) if x.dtype.is_floating_point else x < 0
 
 
 @lowers(aten.copysign.Tensor, aten.copysign.Scalar, pointwise=Promote.DEFAULT)

@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.graph import TensorType
-from torch_disc.lowering.ops.positions import put
+from torch_disc.lowering.ir.shapes import Dim, Shape, broadcast_shapes, numel, replaced
+from torch_disc.lowering.ops.positions import Combine, on_axis, put
 from torch_disc.lowering.registry import lowers
+from torch_disc.traits import Trait
 
 aten = torch.ops.aten
+
+MOST_TERMS, RUN = 1 << 20, 8
+
+# Takes the same places along the given axis of each operand.
+Pick = Callable[[Value, int], Value]
+
+
+def _magnitudes(x: Value, p: float) -> Value:
+    """What a p-norm adds up, or at infinity takes the largest of."""
+    if p == 0:
+        return hlo.ne(x, 0).to(x.dtype)
+    return x * x if p == 2 else hlo.abs(x) if p in (1, math.inf) else hlo.power(hlo.abs(x), p)
+
+
+def _root(total: Value, p: float) -> Value:
+    return total if p in (0, 1, math.inf) else hlo.sqrt(total) if p == 2 else hlo.power(total, 1 / p)
 
 
 def vector_norm(x: Value, p: float) -> Value:
     """The p-norm along the last axis."""
-    last = [x.rank - 1]
-    if p == 0:
-        return hlo.sum(hlo.ne(x, 0).to(x.dtype), last)
-    if p == 1:
-        return hlo.sum(hlo.abs(x), last)
-    if p == 2:
-        return hlo.sqrt(hlo.sum(x * x, last))
-    if p == math.inf:
-        return hlo.maximum(hlo.max(hlo.abs(x), last), 0)
-    return hlo.power(hlo.sum(hlo.power(hlo.abs(x), p), last), 1 / p)
+    return _root(hlo.reduce(_magnitudes(x, p), hlo.maximum if p == math.inf else hlo.add, 0, [x.rank - 1]), p)
 
 
 def _norm_backward(grad: Value, x: Value, norm: Value, p: float) -> Value:
@@ -43,16 +52,80 @@ def _norm_backward(grad: Value, x: Value, norm: Value, p: float) -> Value:
     return hlo.where(hlo.eq(norm, 0) | hlo.eq(x, 0), 0, grad * slope)
 
 
-def _cross_differences(x1: Value, x2: Value) -> Value:
-    return hlo.unsqueeze(x1, x1.rank - 1) - hlo.unsqueeze(x2, x2.rank - 2)
+def _summed(
+    terms: Callable[[Pick], Value],
+    length: Dim,
+    like: Value,
+    shape: Shape,
+    axis: int,
+    combine: Combine = hlo.add,
+) -> Value:
+    """Combine terms that are not negative, or else add, along an `axis` that the result's `shape` lacks.
+
+    `terms` makes them from what it picks along such an axis of its operands. A compiler that would store
+    them all gets a few at a time.
+    """
+    b = like.builder
+    is_large = (
+        not b.is_unbounded(length, *shape)
+        and b.stored(length) > RUN
+        and numel(b.stored_shape((length, *shape))) > MOST_TERMS
+    )
+    if Trait.FUSES_SHORT_REDUCTIONS not in b.capabilities.traits or not is_large:
+        return hlo.reduce(terms(lambda x, _: x), combine, 0, [axis])
+
+    def step(i: Value, total: Value) -> list[Value]:
+        def pick(x: Value, along: int) -> Value:
+            stored = hlo.as_stored(x)
+            return hlo.assume_shape(hlo.slice(stored, along, first, RUN), replaced(x.shape, along, RUN))
+
+        # The last run may reach back over places that are done.
+        first = hlo.minimum(i * RUN, b.stored(length) - RUN)
+        places = hlo.iota(b, (RUN,), 0) + first
+        some = terms(pick)
+        is_due = on_axis((places >= i * RUN) & (places < length), some.rank, axis)
+        return [combine(total, hlo.reduce(hlo.where(is_due, some, 0), combine, 0, [axis]))]
+
+    return hlo.for_loop((length + RUN - 1) // RUN, step, [hlo.full(b, shape, 0, like.dtype)])[0]
+
+
+def _distances(x1: Value, x2: Value, p: float, skips_nan: bool) -> Value:
+    # With the features first, a loop runs along the rows of x2.
+    left, right = (hlo.materialize(hlo.moveaxis(x, x.rank - 1, x.rank - 2)) for x in (x1, x2))
+    shape = (*broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2])
+
+    def terms(pick: Pick) -> Value:
+        differences = hlo.unsqueeze(pick(left, left.rank - 2), left.rank) - hlo.unsqueeze(
+            pick(right, right.rank - 2), right.rank - 1
+        )
+        return _magnitudes(
+            hlo.where(hlo.is_nan(differences), 0, differences) if skips_nan else differences, p
+        )
+
+    return _root(
+        _summed(terms, x1.shape[-1], x1, shape, len(shape) - 2, hlo.maximum if p == math.inf else hlo.add), p
+    )
+
+
+def _pulls(
+    grad: Value, x1: Value, x2: Value, p: float, distances: Value, counted: Value | None = None
+) -> Value:
+    """The gradient of x1, from the pairs that are `counted`."""
+    last = grad.rank - 1
+
+    def terms(pick: Pick) -> Value:
+        differences = hlo.unsqueeze(x1, x1.rank - 1) - hlo.unsqueeze(pick(x2, x2.rank - 2), x2.rank - 2)
+        shares = _norm_backward(pick(grad, last), differences, pick(distances, last), p)
+        return (
+            shares if counted is None else hlo.where(hlo.unsqueeze(pick(counted, last), last + 1), shares, 0)
+        )
+
+    return _summed(terms, grad.shape[last], x1, (*grad.shape[:last], x1.shape[-1]), last)
 
 
 @lowers(aten._cdist_forward.default, widen=True)
 def cdist(x1: Value, x2: Value, p: float) -> Value:
-    differences = _cross_differences(x1, x2)
-    if p == math.inf:  # ATen's maximum skips NaN here, though not in pdist
-        differences = hlo.where(hlo.is_nan(differences), 0, differences)
-    return vector_norm(differences, p)
+    return _distances(x1, x2, p, skips_nan=p == math.inf)  # as ATen's maximum does here, though not in pdist
 
 
 @lowers(aten._cdist_backward.default, widen=True)
@@ -61,23 +134,25 @@ def cdist_backward(
 ) -> Value:
     if 0 in grad.shape:  # the batch axes are then not broadcast
         return hlo.full(grad.builder, out.shape, 0, out.dtype)
-    shares = _norm_backward(grad, _cross_differences(x1, x2), distances, p)
-    return hlo.sum(shares, [shares.rank - 2])
+    return _pulls(grad, x1, x2, p, distances)
 
 
-def _pairs(x: Value) -> list[Value]:
-    """The first and the second row of each pair."""
-    return [x.builder.constant(rows, torch.int32) for rows in np.triu_indices(int(x.shape[0]), 1)]
+def _pairs(x: Value) -> tuple[Value, Value, Value]:
+    """Over the matrix of all pairs of rows: the first, the second, and where pdist lists the two."""
+    count = x.shape[0]
+    first, second = (hlo.iota(x.builder, (count, count), axis) for axis in (0, 1))
+    low, high = hlo.minimum(first, second), hlo.maximum(first, second)
+    return first, second, low * (2 * count - 1 - low) / 2 + high - low - 1
 
 
 @lowers(aten._pdist_forward.default, widen=True)
-def pdist(x: Value, p: float) -> Value:
-    first, second = _pairs(x)
-    return vector_norm(hlo.take(x, first, 0) - hlo.take(x, second, 0), p)
+def pdist(x: Value, p: float, *, out: TensorType) -> Value:
+    first, second, place = _pairs(x)
+    zeros = hlo.full(x.builder, out.shape, 0, x.dtype)
+    return put(zeros, hlo.where(first < second, place, -1), 0, _distances(x, x, p, skips_nan=False))
 
 
 @lowers(aten._pdist_backward.default, widen=True)
 def pdist_backward(grad: Value, x: Value, p: float, distances: Value) -> Value:
-    first, second = _pairs(x)
-    shares = _norm_backward(grad, hlo.take(x, first, 0) - hlo.take(x, second, 0), distances, p)
-    return put(put(hlo.full_like(x, 0), first, 0, shares, hlo.add), second, 0, -shares, hlo.add)
+    first, second, place = _pairs(x)
+    return _pulls(hlo.take(grad, place, 0), x, x, p, hlo.take(distances, place, 0), hlo.ne(first, second))

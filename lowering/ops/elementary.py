@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.forms import ieee, trigonometry
 from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER
 from torch_disc.lowering.registry import Promote, lowers
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -43,7 +44,14 @@ def _logarithm(base: int, x: Value) -> Value:
         return hlo.complex(hlo.real(natural) / math.log(base), hlo.imag(natural) / math.log(base))
     estimate = hlo.log(x) * (1 / math.log(base))
     whole = hlo.round_even(estimate)
-    return hlo.where(hlo.eq(hlo.power(base, whole), x), whole, estimate)
+    if base == 2:  # one of its powers has no fraction bits
+        fraction = hlo.bitcast(x, SAME_WIDTH_INTEGER[x.dtype.itemsize]) & (
+            round(1 / torch.finfo(x.dtype).eps) - 1
+        )
+        return hlo.where(hlo.eq(fraction, 0), whole, estimate)
+    most = int(math.log10(torch.finfo(x.dtype).max))
+    powers = x.builder.constant([float(f"1e{n}") for n in range(-most, most + 1)], x.dtype)
+    return hlo.where(hlo.eq(hlo.take(powers, (whole + most).to(torch.int32), 0), x), whole, estimate)
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -52,19 +60,20 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": hlo.exp,
     "exp2": exp2,
     "expm1": hlo.expm1,
-    "log": lambda x: hlo.log(ieee.fence(x)),
+    "log": ieee.log,
     "log1p": hlo.log1p,
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),
-    "sin": hlo.sin,
-    "cos": hlo.cos,
-    "tan": _named("tan"),
+    "sin": functools.partial(trigonometry.circular, "sine"),
+    "cos": functools.partial(trigonometry.circular, "cosine"),
+    "tan": functools.partial(trigonometry.circular, "tan"),
     "tanh": hlo.tanh,
     "sinh": functools.partial(_hyperbolic, "sinh"),
     "cosh": functools.partial(_hyperbolic, "cosh"),
-    "atan": lambda x: ieee.atan2(x, hlo.full_like(x, 1)),
-    "atan2": ieee.atan2,
-    **{name: _named(f"chlo.{name}") for name in ("asin", "acos", "asinh", "acosh", "atanh")},
+    "atan": lambda x: trigonometry.atan2(x, hlo.full_like(x, 1)),
+    "atan2": trigonometry.atan2,
+    **{name: functools.partial(trigonometry.arcsine, name) for name in ("asin", "acos")},
+    **{name: _named(f"chlo.{name}") for name in ("asinh", "acosh", "atanh")},
 }
 for _name, _function in _FUNCTIONS.items():
     lowers(getattr(aten, _name).default, getattr(prims, _name).default, pointwise=Promote.DEFAULT)(_function)

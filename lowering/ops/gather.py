@@ -11,10 +11,12 @@ from torch_disc.lowering.ir.shapes import wrap_axis
 from torch_disc.lowering.ops.positions import (
     Subscript,
     along_axis,
+    as_vector,
     at_least_1d,
     checked,
     flattened,
     has_mask,
+    picked,
     running_total,
     segment_of,
 )
@@ -45,6 +47,10 @@ def unsafe_index(x: Value, indices: list[Value | None]) -> Value:
 @lowers(aten.gather.default)
 def gather(x: Value, dim: int, index: Value, *, out: TensorType) -> Value:
     x, axis = at_least_1d(x), wrap_axis(dim, x.rank)
+    if (vector := as_vector(index, axis)) is not None:
+        for other in set(range(x.rank)) - {axis}:  # the index may be smaller
+            x = hlo.slice(x, other, 0, index.shape[other])
+        return picked(x, checked(vector, x.shape[axis], RuntimeError), axis)
     index = checked(at_least_1d(index), x.shape[axis], RuntimeError)
     return hlo.reshape(hlo.gather(x, along_axis(index, axis), range(x.rank)), out.shape)
 
@@ -54,7 +60,7 @@ def index_select(x: Value, dim: int, index: Value, *, out: TensorType) -> Value:
     x, axis = at_least_1d(x), wrap_axis(dim, x.rank)
     # ATen has a kernel of its own for the second axis.
     index = checked(at_least_1d(index), x.shape[axis], RuntimeError if axis == 1 else IndexError)
-    return hlo.reshape(hlo.take(x, index, axis), out.shape)
+    return hlo.reshape(picked(x, index, axis), out.shape)
 
 
 @lowers(aten.take.default)

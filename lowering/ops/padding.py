@@ -8,7 +8,7 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
-from torch_disc.lowering.ir.shapes import Dim, Scalar, replaced
+from torch_disc.lowering.ir.shapes import Dim, Scalar, is_static, replaced
 from torch_disc.lowering.ops.positions import put
 from torch_disc.lowering.registry import lowers
 
@@ -32,23 +32,47 @@ def constant_pad_nd(x: Value, padding: list[Dim], value: Scalar) -> Value:
     return hlo.pad(x, value, low, high)
 
 
-def _register(name: str, border: Border) -> None:
+def _has_plain_borders(x: Value, axis: int, before: Dim, after: Dim) -> bool:
+    """Whether they can be made from slices, which vectorizes."""
+    return is_static(x.shape[axis], before, after) and before >= 0 and after >= 0
+
+
+def _register(name: str, border: Border, mirrors: bool) -> None:
     def sources(x: Value, size: Dim, before: Dim, after: Dim) -> Value:
         return border(hlo.iota(x.builder, (before + size + after,), 0) - before, size - 1)
+
+    def repeated(size: Dim, before: Dim, after: Dim) -> list[tuple[Dim, Dim]]:
+        """The start and the length of what each border repeats."""
+        return [(1, before), (size - 1 - after, after)] if mirrors else [(0, 1), (size - 1, 1)]
 
     @lowers(*(getattr(aten, f"{name}_pad{n}d").default for n in (1, 2, 3)))
     def forward(x: Value, padding: list[Dim]) -> Value:
         for axis, before, after in _amounts(x.rank, padding):
-            x = hlo.take(x, sources(x, x.shape[axis], before, after), axis)
+            if not _has_plain_borders(x, axis, before, after):
+                x = hlo.take(x, sources(x, x.shape[axis], before, after), axis)
+                continue
+            first, last = (
+                hlo.broadcast(hlo.reverse(hlo.slice(x, axis, *span), [axis]), replaced(x.shape, axis, width))
+                for span, width in zip(repeated(x.shape[axis], before, after), (before, after), strict=True)
+            )
+            x = hlo.concatenate([first, x, last], axis)
         return x
 
     @lowers(*(getattr(aten, f"{name}_pad{n}d_backward").default for n in (1, 2, 3)), widen=True)
     def backward(grad: Value, x: Value, padding: list[Dim]) -> Value:
         for axis, before, after in _amounts(x.rank, padding):
-            zeros = hlo.full(x.builder, replaced(grad.shape, axis, x.shape[axis]), 0, grad.dtype)
-            grad = put(zeros, sources(x, x.shape[axis], before, after), axis, grad, hlo.add)
+            size = x.shape[axis]
+            if not _has_plain_borders(x, axis, before, after):
+                zeros = hlo.full(x.builder, replaced(grad.shape, axis, size), 0, grad.dtype)
+                grad = put(zeros, sources(x, size, before, after), axis, grad, hlo.add)
+                continue
+            borders = hlo.slice(grad, axis, 0, before), hlo.slice(grad, axis, before + size, after)
+            grad = hlo.slice(grad, axis, before, size)
+            for (start, length), part in zip(repeated(size, before, after), borders, strict=True):
+                part = hlo.reverse(part, [axis]) if mirrors else hlo.sum(part, [axis], keepdim=True)
+                grad = hlo.update_slice(grad, hlo.slice(grad, axis, start, length) + part, axis, start)
         return grad
 
 
-_register("reflection", lambda place, last: last - hlo.abs(last - hlo.abs(place)))
-_register("replication", lambda place, last: hlo.minimum(hlo.maximum(place, 0), last))
+_register("reflection", lambda place, last: last - hlo.abs(last - hlo.abs(place)), mirrors=True)
+_register("replication", lambda place, last: hlo.minimum(hlo.maximum(place, 0), last), mirrors=False)

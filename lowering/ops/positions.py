@@ -7,11 +7,12 @@ from collections.abc import Callable
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.hlo.builder import Builder, Value
+from torch_disc.lowering.hlo.builder import Broadcast, Builder, Value
 from torch_disc.lowering.ir.graph import Node
 from torch_disc.lowering.ir.shapes import Dim, larger, replaced, symbols_of, to_sympy
 from torch_disc.lowering.ops.scans import scan
 from torch_disc.torch_private.symbolic import SymT, symbol_is_type
+from torch_disc.traits import Trait
 
 MASKS = (torch.bool, torch.uint8)
 
@@ -67,6 +68,28 @@ def flattened(x: Value) -> Value:
 def along_axis(index: Value, axis: int) -> list[Value]:
     """The coordinates that `gather` and `scatter` visit: `index` on one axis, its own place on the rest."""
     return [index if i == axis else hlo.iota(index.builder, index.shape, i) for i in range(index.rank)]
+
+
+def as_vector(index: Value, axis: int) -> Value | None:
+    """The vector that `index` was expanded from along its other axes, if it was."""
+    if not isinstance(index.origin, Broadcast):
+        return None
+    source = index.origin.source
+    varying = [to for size, to in zip(source.shape, index.origin.axes, strict=True) if size != 1]
+    if varying != [axis] or index.rank == 1:
+        return None
+    return hlo.reshape(source, [index.shape[axis]])
+
+
+def picked(x: Value, index: Value, axis: int) -> Value:
+    """As `hlo.take` with a vector, but the result lies in memory as `x` does, and needs no transposition."""
+    b = x.builder
+    if Trait.ROW_MAJOR_KERNELS not in b.capabilities.traits:
+        return hlo.take(x, index, axis)
+    if order := hlo.memory_order(x):
+        return hlo.untranspose(picked(hlo.transpose(x, order), index, order.index(axis)), order)
+    grid = (*x.shape[:axis], index.shape[0])
+    return hlo.gather(x, [*(hlo.iota(b, grid, i, index.dtype) for i in range(axis)), index], range(axis + 1))
 
 
 def diagonal_places(b: Builder, length: Dim, offset: Dim) -> list[Value]:

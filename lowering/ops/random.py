@@ -44,24 +44,35 @@ def _bits(like: Tensor, dtype: torch.dtype) -> Tensor:
     return generator.random_bits(generator.seed(like.device), 0, like.shape, dtype)
 
 
-def _unit(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Uniform on [0, 1), in steps that `dtype` holds exactly. By default, in `like`'s arithmetic type."""
-    dtype = dtype or (torch.float64 if like.dtype == torch.float64 else torch.float32)
+def _scaled(bits: Tensor, dtype: torch.dtype) -> Tensor:
     steps = round(2 / torch.finfo(dtype).eps)
-    bits = _bits(like, torch.int64 if dtype == torch.float64 else torch.int32)
     return (bits & (steps - 1)).to(opmath(dtype)) * (1 / steps)
 
 
-def _exponential(like: Tensor) -> Tensor:
+def _unit(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Uniform on [0, 1), in steps that `dtype` holds exactly. By default, in `like`'s arithmetic type."""
+    dtype = dtype or (torch.float64 if like.dtype == torch.float64 else torch.float32)
+    return _scaled(_bits(like, torch.int64 if dtype == torch.float64 else torch.int32), dtype)
+
+
+def _waiting_time(u: Tensor) -> Tensor:
     """Never 0, since callers divide by it."""
-    u = _unit(like)
     return -torch.log1p(-u.clamp_min(torch.finfo(u.dtype).eps / 4))
+
+
+def _exponential(like: Tensor) -> Tensor:
+    return _waiting_time(_unit(like))
 
 
 def _gaussian(like: Tensor) -> Tensor:
     """By the Box-Muller transform."""
     part = torch.empty_like(like, dtype=like.dtype.to_real())
-    radius, angle = _exponential(part), _unit(part) * math.tau
+    if part.dtype == torch.float64:
+        first, second = _unit(part), _unit(part)
+    else:  # one draw has bits enough for both
+        bits = _bits(part, torch.int64)
+        first, second = (_scaled(half.to(torch.int32), torch.float32) for half in (bits, bits >> 32))
+    radius, angle = _waiting_time(first), second * math.tau
     if like.is_complex():
         return torch.polar(radius.sqrt(), angle)
     return (radius * 2).sqrt() * angle.cos()
@@ -158,6 +169,9 @@ def integers(like: Tensor, low: int, high: int | None) -> Any:
     if not least <= low < high <= end or high - low > 2**63:
         return NotImplemented
     natural = _bits(like, torch.int64) & (2**63 - 1)
+    if isinstance(span := high - low, int) and span < 2**31:
+        # The top of a 94-bit product. Unlike a remainder, it vectorizes.
+        return (((natural >> 31) * span + (((natural & (2**31 - 1)) * span) >> 31)) >> 32) + low
     return (natural if high - low == 2**63 else natural % (high - low)) + low
 
 

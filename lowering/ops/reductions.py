@@ -113,9 +113,21 @@ def row_major_position(b: Builder, shape: Shape, axes: Iterable[int], dtype: tor
     return position
 
 
+def _extreme_then_position(x: Value, axes: list[int], keepdim: bool, largest: bool) -> list[Value]:
+    """Two vectorized passes beat one that carries the position along."""
+    x = hlo.stored(x)  # computed twice, it might round in two ways
+    best = (hlo.max if largest else hlo.min)(x, axes, keepdim=True)
+    dtype = torch.int32 if numel(x.builder.stored_shape(x.shape)) < 2**31 else torch.int64
+    position = row_major_position(x.builder, x.shape, axes, dtype)
+    first = hlo.min(hlo.where(hlo.eq(x, best) | hlo.is_nan(x), position, highest(dtype)), axes, keepdim)
+    return [best if keepdim else hlo.squeeze(best, axes), first]
+
+
 def _extreme(x: Value, dim: int | None, keepdim: bool, largest: bool) -> list[Value]:
     """The extreme and its row-major position. NaN beats every number, and the first of equals wins."""
     axes = reduced_axes(x, dim)
+    if hlo.is_staged(x, axes):
+        return _extreme_then_position(x, axes, keepdim, largest)
     position = row_major_position(x.builder, x.shape, axes, torch.int64)
 
     def better(u: Value, i: Value, v: Value, j: Value) -> list[Value]:

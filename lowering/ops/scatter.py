@@ -11,13 +11,14 @@ from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Operand, Value
 from torch_disc.lowering.ir.dtypes import highest, is_integer, lowest, opmath
 from torch_disc.lowering.ir.graph import Node, TensorType
-from torch_disc.lowering.ir.shapes import Dim, Scalar, inverse, numel, replaced, wrap_axis
+from torch_disc.lowering.ir.shapes import Dim, Scalar, inverse, numel, replaced, without, wrap_axis
 from torch_disc.lowering.ops import positions
 from torch_disc.lowering.ops.positions import (
     MASKS,
     Combine,
     Subscript,
     along_axis,
+    as_vector,
     at_least_1d,
     checked,
     flattened,
@@ -75,11 +76,13 @@ def scatter(
     if 0 in index.shape:
         return x
     target, axis = at_least_1d(x), wrap_axis(dim, x.rank)
-    index = checked(at_least_1d(index), target.shape[axis], RuntimeError)
-    updates = hlo.scalar(x.builder, src, x.dtype)
+    index, updates = at_least_1d(index), hlo.scalar(x.builder, src, x.dtype)
     for i in range(updates.rank):  # the source may be larger than the index
         updates = hlo.slice(updates, i, 0, index.shape[i])
-    coordinates = along_axis(index, axis)
+    vector = as_vector(index, axis)
+    if vector is not None and without(index.shape, [axis]) == without(x.shape, [axis]):
+        return _write_slices(x, axis, vector, updates, reduce, include_self, RuntimeError)
+    coordinates = along_axis(checked(index, target.shape[axis], RuntimeError), axis)
 
     def write(into: Value, values: Value, combine: Combine) -> Value:
         return hlo.scatter(into, coordinates, range(into.rank), values, combine)

@@ -1,4 +1,4 @@
-"""Sorting, order statistics and binary search. NaN counts as the largest value, and -0 equals 0."""
+"""Sorting, order statistics, binary search and histograms. NaN is the largest value, and -0 equals 0."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
 from torch_disc.lowering.hlo.builder import Builder, Operand, Value
 from torch_disc.lowering.ir.dtypes import highest, lowest, opmath
 from torch_disc.lowering.ir.graph import Node
 from torch_disc.lowering.ir.shapes import Dim, is_static, replaced
 from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER
+from torch_disc.lowering.ops.positions import flattened, put
 from torch_disc.lowering.registry import common_dtype, has_complex_input, lowers
 from torch_disc.traits import Feature
 
@@ -161,3 +163,24 @@ def searchsorted(
 @lowers(aten.bucketize.Tensor, aten.bucketize.Scalar, unless=has_complex_input)
 def bucketize(values: Operand, edges: Value, *, right: bool) -> Value:
     return searchsorted(edges, values, right=right)
+
+
+def _why_no_histogram(node: Node) -> str | None:
+    if node.inputs[0].tensor.dtype not in (torch.float32, torch.float64):
+        return "has a lowering only for float32 and float64"
+    return None if is_static(node.arguments["min"], node.arguments["max"]) else "has limits that change"
+
+
+@lowers(aten.histc.default, unless=_why_no_histogram)
+def histc(x: Value, bins: int, low: float, high: float, *, b: Builder) -> Value:
+    x = flattened(x)
+    first, last = (hlo.scalar(b, limit, torch.float64) for limit in (low, high))
+    if low == high and x.numel != 0:
+        first, last = (extreme(x, [0]).to(torch.float64) for extreme in (hlo.min, hlo.max))
+    is_point = hlo.eq(first, last).to(torch.float64)
+    first, last = first - is_point, last + is_point
+    hlo.check((first < last) & (last - first < math.inf), RuntimeError, "histc needs a finite range")
+    first, last = first.to(x.dtype), last.to(x.dtype)
+    place = ieee.divide(ieee.multiply(x - first, hlo.scalar(b, bins, x.dtype)), last - first).to(torch.int64)
+    place = hlo.where((x >= first) & (x <= last), hlo.minimum(place, bins - 1), -1)
+    return put(hlo.full(b, (bins,), 0, torch.int64), place, 0, b.constant(1, torch.int64), hlo.add)

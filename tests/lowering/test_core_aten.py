@@ -2,8 +2,7 @@
 
 import torch
 
-from torch_disc.lowering.frontend.decompositions import decompositions
-from torch_disc.lowering.registry import rules
+from torch_disc.lowering.tables import decompositions, rules
 
 aten = torch.ops.aten
 

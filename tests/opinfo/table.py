@@ -10,8 +10,7 @@ import torch
 from opinfo import exceptions
 from opinfo.judge import STATUSES
 from opinfo.sweeps import ENTRIES, SWEEPS
-from torch_disc.lowering.frontend.decompositions import decompositions
-from torch_disc.lowering.registry import rules
+from torch_disc.lowering.tables import decompositions, rules
 
 PAGE = """\
 # Operators

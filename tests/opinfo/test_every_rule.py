@@ -1,4 +1,4 @@
-from torch_disc.lowering.registry import rules
+from torch_disc.lowering.tables import rules
 
 
 def test_the_slice_and_the_rule_tests_reach_every_rule(applied_rules):

@@ -15,7 +15,7 @@ from opinfo import __main__ as command
 from opinfo.judge import Verdict, judge
 from support import counting
 from torch_disc.lowering import hlo
-from torch_disc.lowering.registry import rules
+from torch_disc.lowering.tables import rules
 
 aten = torch.ops.aten
 

@@ -1,7 +1,7 @@
 """Where ATen's kernel was measured to beat every compiled form, by more than ending a region costs.
 
 That cost is 1 to 3 ms on the CPU: after the kernel, OpenMP's idle threads spin on the cores that XLA
-needs. So only work of several milliseconds qualifies. On a GPU it is about 0.1 ms of the host's time.
+needs. So only a loss of a millisecond or more qualifies. On a GPU it is about 0.1 ms of the host's time.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 
 from torch_disc.lowering.ir.graph import Node
 from torch_disc.lowering.ir.shapes import is_static, numel
+from torch_disc.planning.losses import LOSSES
 from torch_disc.specs import Capabilities
 from torch_disc.traits import Trait
 
@@ -21,7 +22,8 @@ aten = torch.ops.aten
 
 LONG_ATTENTION = 512  # queries and keys
 ATTENTION_FLOPS = 5e8
-SORTED_ELEMENTS = 1 << 20
+LEAST_LOSS = 1e6  # nanoseconds
+SORTED_ELEMENTS = 1 << 20  # any sort of this many loses that much
 FUSED_ATTENTION_SCORES = 1 << 24
 
 _ATTENTION = (
@@ -50,9 +52,8 @@ def why_library(node: Node, capabilities: Capabilities) -> str | None:
         query, key = (node.arguments[name].tensor.shape for name in ("query", "key"))
         if is_static(*query, *key) and _has_many_scores(query, key):
             return "is faster in ATen's fused kernel at this size"
-    if node.name == "aten.sort" and Trait.SLOW_SORT in capabilities.traits:
-        shape = node.inputs[0].tensor.shape
-        if is_static(*shape) and numel(shape) >= SORTED_ELEMENTS:
+    for trait, losses in LOSSES.items():
+        if trait in capabilities.traits and node.name in losses and losses[node.name](node) >= LEAST_LOSS:
             return "is faster in ATen at this size"
     return None
 

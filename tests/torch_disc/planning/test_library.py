@@ -1,0 +1,38 @@
+"""Which ops are left to ATen because it is faster."""
+
+import pytest
+import torch
+
+from support import assert_same, compile_whole, counting
+
+
+def library_calls(function, *arguments, dynamic=False):
+    with counting() as change:
+        got = compile_whole(function, dynamic=dynamic, fallback=True)(*arguments)
+    assert_same(got, function(*arguments))
+    assert not change.fallback_ops
+    return sorted(name.removeprefix("aten.") for name in change.library_ops)
+
+
+def along(dim):
+    def run(x):
+        index = torch.arange(x.shape[dim]) // 2
+        return x.cumsum(dim), x.index_add(dim, index, x), x.topk(2, dim).values, x.median(dim).values, x.max()
+
+    return run
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_lines_go_to_aten(dynamic):
+    x = torch.randint(9, (30, 20_000)).float()
+    assert library_calls(along(1), x, dynamic=dynamic) == ["cumsum", "index_add", "median", "topk"]
+
+
+@pytest.mark.parametrize(("dim", "shape"), [(1, (3, 50)), (0, (30, 20_000))])
+def test_small_tensors_and_short_columns_stay_compiled(dim, shape):
+    assert library_calls(along(dim), torch.randint(9, shape).float()) == []
+
+
+@pytest.mark.parametrize(("dynamic", "calls"), [(False, []), (True, ["sort"])])
+def test_a_steep_loss_is_not_risked_on_a_line_that_may_grow(dynamic, calls):
+    assert library_calls(lambda x: (x + 1).sort().values, torch.randperm(20), dynamic=dynamic) == calls
