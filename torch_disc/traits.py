@@ -34,8 +34,6 @@ class Trait(enum.StrEnum):
     CHEAP_LOOPS = enum.auto()
     # A block of attention need not fit a cache, but must fill the device.
     LARGE_ATTENTION_BLOCKS = enum.auto()
-    # ATen's tiled attention is faster on long sequences.
-    SLOW_LONG_ATTENTION = enum.auto()
     # ATen's fused attention is faster on many scores.
     FUSED_ATTENTION_KERNELS = enum.auto()
     # ATen sorts a large tensor faster.

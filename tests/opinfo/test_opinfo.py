@@ -1,10 +1,11 @@
 """A seeded slice of the OpInfo sweep, and with --exhaustive all of it."""
 
-import functools
 import random
 
 import pytest
+import torch
 
+from opinfo import statuses
 from opinfo.judge import judge
 from opinfo.sweeps import ENTRIES, SWEEPS
 
@@ -23,8 +24,6 @@ PINNED = [
     ("conj_physical", "complex64", 1),
     ("view_copy", "permuted", 12),
 ]
-
-verdict_on = functools.cache(judge)
 
 
 @pytest.fixture(autouse=True)
@@ -46,11 +45,10 @@ SLICE = [(name, drawn_sweep(name), 1) for name in ENTRIES if sweeps_of(name)]
 
 @pytest.mark.parametrize(("entry", "sweep", "samples"), SLICE + PINNED)
 def test_slice(entry, sweep, samples):
-    assert verdict_on(entry, sweep, samples).problems == []
-
-
-def test_most_of_the_slice_needs_no_fallback():
-    assert sum(verdict_on(*job).status == "compiled" for job in SLICE) >= COMPILED_AT_LEAST
+    verdict = judge(entry, sweep, samples)
+    assert verdict.problems == []
+    if torch.__version__.startswith(statuses.RELEASE):
+        assert verdict.status == statuses.pinned(entry, sweep), "if that is meant, change statuses.py"
 
 
 @pytest.mark.exhaustive

@@ -9,16 +9,17 @@ import torch
 
 import torch_disc
 from random_programs.generator import generate
-from random_programs.observing import REFUSALS, observe, shaken_runs
+from random_programs.observing import REFUSALS, observe, precise_run, shaken_runs
 from support import compile_whole
 from torch_disc.planning.mutation import in_place, overwrites
 from torch_disc.runtime import dispatch
 
 MARGIN = 8  # over the largest change that shaking made
+KIND_OF_PROBLEM = 24  # characters, which name the exception and what was compared
 
 
 class Verdict(NamedTuple):
-    status: str  # "right", "failed", "excused" if PyTorch's own tracing fails too, or "invalid"
+    status: str  # "right", "failed", "excused" if PyTorch's own tracing fails alike, or "invalid"
     problem: str = ""
 
 
@@ -45,7 +46,8 @@ def judge(program):
     if not problem:
         return Verdict("right" if wanted else "invalid")
     traced = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
-    return Verdict("excused" if _problem(program, wanted, traced) else "failed", problem)
+    is_shared = (_problem(program, wanted, traced) or "")[:KIND_OF_PROBLEM] == problem[:KIND_OF_PROBLEM]
+    return Verdict("excused" if is_shared else "failed", problem)
 
 
 def _problem(program, wanted, compile):
@@ -53,22 +55,29 @@ def _problem(program, wanted, compile):
     try:
         compiled = compile(program.function(), dynamic=program.dynamic)
         for call, want in wanted.items():
-            compare(observe(program, compiled, call), want, functools.partial(shaken_runs, program, call))
+            compare(observe(program, compiled, call), want, program, call)
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
     return None
 
 
-def compare(got, want, shake):
-    assert got.aliases == want.aliases, f"aliases are {got.aliases}, not {want.aliases}"
-    assert got.strides == want.strides, f"strides are {got.strides}, not {want.strides}"
+def compare(got, want, program, call):
     assert got.tensors.keys() == want.tensors.keys(), f"got {list(got.tensors)}"
-    shake = functools.cache(shake)
+    shaken, precise = (
+        functools.cache(functools.partial(run, program, call)) for run in (shaken_runs, precise_run)
+    )
     for name, y in want.tensors.items():
         x, atol = got.tensors[name], 0
-        if y.is_floating_point() and not (x.shape == y.shape and torch.equal(x, y)):
-            moved = max((run.tensors[name].double() - y).abs().nan_to_num(0).max() for run in shake())
+        if y.is_floating_point() and x.shape == y.shape and not torch.equal(x, y):
+            moved = max((run.tensors[name].double() - y).abs().nan_to_num(0).max() for run in shaken())
             atol = float(moved) * MARGIN
             if moved or name.startswith("gradient"):  # a fused op may cancel terms of about 1
                 atol += MARGIN * torch.finfo(y.dtype).eps
+            if (x - y).abs().nan_to_num(
+                0
+            ).max() > atol and precise():  # eager's own sums can be the worse ones
+                exact = precise().tensors[name].to(y.dtype)
+                y = exact if (x - exact).abs().max() <= atol else y
         torch.testing.assert_close(x, y, rtol=0, atol=atol, equal_nan=True, msg=f"{name}: {{}}".format)
+    assert got.aliases == want.aliases, f"aliases are {got.aliases}, not {want.aliases}"
+    assert got.strides == want.strides, f"strides are {got.strides}, not {want.strides}"

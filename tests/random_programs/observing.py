@@ -1,6 +1,7 @@
 """Everything that a caller can see of a call, and how far rounding alone could move it."""
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -72,3 +73,12 @@ def shaken_runs(program, call):
 
     torch.manual_seed(0)
     return [observe(program, function, call, _Shaking) for _ in range(SHAKES)]
+
+
+def precise_run(program, call):
+    """Eager's observation with float64 inputs, or None if it refuses them."""
+    inputs = [replace(x, dtype=torch.float64) if x.dtype.is_floating_point else x for x in program.inputs]
+    try:
+        return observe(replace(program, inputs=tuple(inputs)), program.function(), call)
+    except REFUSALS:
+        return None

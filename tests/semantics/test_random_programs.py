@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
-import functools
 import os
 
 import pytest
 import torch
 from random_programs.generator import generate
 from random_programs.judge import compare
-from random_programs.observing import observe, shaken_runs
+from random_programs.observing import observe
 from random_programs.program import Call, Input, Program, Statement
 from random_programs.shrinking import shrink
 from random_programs.sweep import sweep
@@ -47,7 +46,7 @@ def test_one_wrong_element_is_seen(dtype, error, name):
     got, want = (observe(program, program.function(), Call()) for _ in range(2))
     got.tensors[name][3, 4] += error
     with pytest.raises(AssertionError, match=name):
-        compare(got, want, functools.partial(shaken_runs, program, Call()))
+        compare(got, want, program, Call())
 
 
 def test_shrinking_leaves_what_matters():

@@ -20,16 +20,10 @@ from torch_disc.traits import Trait
 
 aten = torch.ops.aten
 
-LONG_ATTENTION = 512  # queries and keys
-ATTENTION_FLOPS = 5e8
 LEAST_LOSS = 1e6  # nanoseconds
 SORTED_ELEMENTS = 1 << 20  # any sort of this many loses that much
 FUSED_ATTENTION_SCORES = 1 << 24
 
-_ATTENTION = (
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-)
 _FUSED_ATTENTION = tuple(
     getattr(aten, f"_scaled_dot_product_{kernel}_attention{direction}").default
     for kernel in ("efficient", "flash", "cudnn")
@@ -43,11 +37,6 @@ def _has_many_scores(query: Sequence[Any], key: Sequence[Any]) -> bool:
 
 def why_library(node: Node, capabilities: Capabilities) -> str | None:
     """Completes a sentence that starts with the op's name. None if compiled code is the better choice."""
-    if node.op in _ATTENTION and Trait.SLOW_LONG_ATTENTION in capabilities.traits:
-        query, keys = node.arguments["query"].tensor.shape, node.arguments["key"].tensor.shape[2]
-        is_long = is_static(*query, keys) and min(query[2], keys) >= LONG_ATTENTION
-        if is_long and 4 * numel(query) * keys >= ATTENTION_FLOPS:
-            return "is faster in ATen's tiled kernel at this length"
     if node.op in _FUSED_ATTENTION and Trait.FUSED_ATTENTION_KERNELS in capabilities.traits:
         query, key = (node.arguments[name].tensor.shape for name in ("query", "key"))
         if is_static(*query, *key) and _has_many_scores(query, key):

@@ -36,3 +36,15 @@ def test_small_tensors_and_short_columns_stay_compiled(dim, shape):
 @pytest.mark.parametrize(("dynamic", "calls"), [(False, []), (True, ["sort"])])
 def test_a_steep_loss_is_not_risked_on_a_line_that_may_grow(dynamic, calls):
     assert library_calls(lambda x: (x + 1).sort().values, torch.randperm(20), dynamic=dynamic) == calls
+
+
+@pytest.mark.parametrize("fallback", [True, False])
+def test_library_calls_are_counted_apart_and_need_fallback(fallback):
+    def sort(x):
+        return (x * 2).sort().values + 1
+
+    x = torch.randperm(20_000)
+    with counting() as change:
+        assert_same(compile_whole(sort, fallback=fallback)(x), sort(x))
+    assert change.library_ops == ({"aten.sort": 1} if fallback else {}) and not change.fallback_ops
+    assert change.executions == (2 if fallback else 1)

@@ -36,19 +36,6 @@ def test_a_backward_holds_few_layers_gradients_at_once(monkeypatch):
     assert held[-1].temporary_bytes() < 5 * x.nbytes
 
 
-@pytest.mark.parametrize("fallback", [True, False])
-def test_library_calls_are_counted_apart_and_need_fallback(fallback):
-    def attend_and_sort(x):
-        return F.scaled_dot_product_attention(x * 2, x, x, is_causal=True).repeat(8, 1, 1, 1).sort(-1).values
-
-    x = torch.randn(1, 2, 1024, 64) / 4
-    with counting() as change:
-        assert_same(compile_whole(attend_and_sort, fallback=fallback)(x), attend_and_sort(x))
-    expected = {"aten._scaled_dot_product_flash_attention_for_cpu": 1, "aten.sort": 1} if fallback else {}
-    assert change.library_ops == expected and not change.fallback_ops
-    assert change.executions == (2 if fallback else 1)  # the product and the repeat, apart or together
-
-
 @pytest.fixture
 def small_pieces(monkeypatch):
     swap_trait(monkeypatch, "overwrites_inputs", "updates_in_pieces")
