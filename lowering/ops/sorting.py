@@ -174,13 +174,16 @@ def _why_no_histogram(node: Node) -> str | None:
 @lowers(aten.histc.default, unless=_why_no_histogram)
 def histc(x: Value, bins: int, low: float, high: float, *, b: Builder) -> Value:
     x = flattened(x)
-    first, last = (hlo.scalar(b, limit, torch.float64) for limit in (low, high))
+    first, last = (hlo.scalar(b, limit, x.dtype) for limit in (low, high))
     if low == high and x.numel != 0:
-        first, last = (extreme(x, [0]).to(torch.float64) for extreme in (hlo.min, hlo.max))
-    is_point = hlo.eq(first, last).to(torch.float64)
-    first, last = first - is_point, last + is_point
-    hlo.check((first < last) & (last - first < math.inf), RuntimeError, "histc needs a finite range")
-    first, last = first.to(x.dtype), last.to(x.dtype)
+        first, last = hlo.min(x, [0]), hlo.max(x, [0])
+    below, above = (hlo.elementwise("chlo.next_after", first, end) for end in (-math.inf, math.inf))
+    is_point = hlo.eq(first, last)
+    first = hlo.where(is_point, hlo.minimum(first - 1, below), first)
+    last = hlo.where(is_point, hlo.maximum(last + 1, above), last)
+    hlo.check(
+        (first > -math.inf) & (first < last) & (last < math.inf), RuntimeError, "histc needs a finite range"
+    )
     place = ieee.divide(ieee.multiply(x - first, hlo.scalar(b, bins, x.dtype)), last - first).to(torch.int64)
     place = hlo.where((x >= first) & (x <= last), hlo.minimum(place, bins - 1), -1)
     return put(hlo.full(b, (bins,), 0, torch.int64), place, 0, b.constant(1, torch.int64), hlo.add)

@@ -67,7 +67,13 @@ def test_logarithms_of_powers_are_whole(dtype):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_histograms(dynamic):
     def count(x, experts):
-        return x.histc(7), x.histc(10, -1, 1.5), experts.float().histc(8, 0, 7), torch.ones_like(x).histc(3)
+        return (
+            x.histc(7),
+            x.histc(10, -1, 1.5),
+            experts.float().histc(8, 0, 7),
+            torch.ones_like(x).histc(3),
+            torch.full_like(x, 1e30).histc(3),
+        )
 
     x, experts = torch.randn(301), torch.randint(8, (50,))
     assert_lowered(count, x, experts, dynamic=dynamic)
