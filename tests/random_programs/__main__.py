@@ -1,4 +1,4 @@
-"""Compiles random programs and compares them with eager. Run it from tests/, or with that on PYTHONPATH."""
+"""Compiles random programs and compares them with eager. Run it in the root, with PYTHONPATH=tests."""
 
 import argparse
 import collections
