@@ -95,12 +95,6 @@ def lowers(
     return register
 
 
-def rules() -> Mapping[Any, Rule]:
-    import torch_disc.lowering.ops  # noqa: F401 (registers the built-in rules)
-
-    return RULES
-
-
 def rules_of(node: Node) -> Mapping[Any, Rule]:
     """The rules as they were when the node was traced."""
     return RULES if node.rules is None else node.rules

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_disc.lowering.registry import rules
 from torch_disc.torch_private.references import core_decompositions, get_decompositions
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,10 +57,6 @@ def _pytorch_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _fma(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
     return x * y + z
-
-
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    return decompositions_beside(rules())
 
 
 def decompositions_beside(lowered: Collection[Any]) -> dict[Any, Callable[..., Any]]:
