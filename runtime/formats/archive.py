@@ -126,18 +126,21 @@ def _read_blocks(file: BinaryIO, table: Sequence[Mapping[str, Any]]) -> list[tor
     if (length := os.fstat(file.fileno()).st_size) != ends[-1]:
         raise FormatError(f"it is damaged or cut short: it has {length} bytes instead of {ends[-1]}")
 
+    # Read and not mapped, so that a model outlives whatever later happens to its file. NumPy asks for huge
+    # pages, which halves the time.
+    memory = np.empty(length + ALIGNMENT, np.uint8)
+    memory = memory[-memory.ctypes.data % ALIGNMENT :]
+
     def read(number: int) -> torch.Tensor:
-        """Read and not mapped, so that a model outlives whatever later happens to its file."""
-        gap = os.pread(file.fileno(), -ends[number] % ALIGNMENT, ends[number])
-        block = torch.empty(table[number]["size"], dtype=torch.uint8, device="cpu")
-        memory, checksum = block.numpy().data, hashlib.sha256()
-        for offset in range(0, len(memory), READ_BYTES):
-            piece = memory[offset : offset + READ_BYTES]
-            os.preadv(file.fileno(), [piece], ends[number] + len(gap) + offset)
+        start, end, checksum = ends[number + 1] - table[number]["size"], ends[number + 1], hashlib.sha256()
+        for offset in range(start, end, READ_BYTES):
+            piece = memory[offset : min(offset + READ_BYTES, end)].data
+            os.preadv(file.fileno(), [piece], offset)
             checksum.update(piece)
+        gap = os.pread(file.fileno(), start - ends[number], ends[number])
         if any(gap) or checksum.hexdigest() != table[number]["sha256"]:
             raise FormatError(f"it is damaged: the checksum of block {number} does not match")
-        return block
+        return torch.from_numpy(memory[start:end])
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(read, range(len(table))))

@@ -43,6 +43,8 @@ def from_json(cls: type[T], data: Any) -> T:
 
 
 def _decode(hint: Any, data: Any) -> Any:
+    if hint in (int, str, bool):  # by far the most, and a loaded model's start waits for them
+        return _expect(hint, data)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         if data is None and types.NoneType in arguments:

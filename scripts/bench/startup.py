@@ -5,10 +5,12 @@ Nor is building the model, but an exported one's time includes reading its weigh
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -91,32 +93,28 @@ def _call_each(model: Callable[..., object], calls: Sequence[Sequence[torch.Tens
         model(*inputs)
 
 
-def first_loaded_result(folder: str, runtime: str) -> float:
-    """From `load` or from creating the session. The first includes importing our runtime."""
+def first_loaded_result(folder: str, runtime: str) -> dict[str, float]:
+    """From `load` or from creating the session, and apart from that the time to import either."""
     inputs, want = torch.load(Path(folder, "sample.pt"))
-    results = []
+    before = time.perf_counter()
     if runtime == "disc":
-        import torch_disc
+        from torch_disc import load
 
-        def start() -> None:
-            results.append(torch_disc.load(Path(folder, "model.disc"))(*inputs))
+        start = time.perf_counter()
+        result = load(Path(folder, "model.disc"))(*inputs)
     else:
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-
-        def start() -> None:
-            session = onnxruntime.InferenceSession(
-                Path(folder, "model.onnx"), options, ["CPUExecutionProvider"]
-            )
-            feeds = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
-            results.append(torch.from_numpy(session.run(None, feeds)[0]))
-
-    spent = measure.seconds(start)
-    measure.check(runtime, results[0], want)
-    return spent
+        start = time.perf_counter()
+        session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options, ["CPUExecutionProvider"])
+        feeds = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
+        result = torch.from_numpy(session.run(None, feeds)[0])
+    result, end = result.cpu(), time.perf_counter()
+    measure.check(runtime, result, want)
+    return {runtime: end - start, f"{runtime}_with_import": end - before}
 
 
 def _run_exported(case: str, settings: Settings) -> report.Results:
@@ -124,19 +122,28 @@ def _run_exported(case: str, settings: Settings) -> report.Results:
     with tempfile.TemporaryDirectory() as folder:
         row = isolated(export_and_time, case, folder, settings.device, environment=cache_folders(folder))
         empty = cache_folders(Path(folder, "empty"))
-        turns = [
-            [isolated(first_loaded_result, folder, runtime, environment=empty) for runtime in runtimes]
-            for _ in range(STARTS)
-        ]
-    return {**row, **dict(zip(runtimes, map(statistics.median, zip(*turns, strict=True)), strict=True))}
+        starts = collections.defaultdict(list)
+        for runtime in runtimes * STARTS:
+            for key, spent in isolated(first_loaded_result, folder, runtime, environment=empty).items():
+                starts[key].append(spent)
+    return {**row, **{key: statistics.median(times) for key, times in starts.items()}}
 
 
 def _report_exported(cases: report.Results) -> Iterator[str]:
-    def cells(row: report.Results) -> list[str]:
-        starts = [f"{row[key]:.2f}" if key in row else "" for key in ("export", "disc", "onnxruntime")]
-        return [*starts, *(f"{row[key] * 1e3:.2f}" for key in ("loaded", "compiled"))]
+    def start(row: report.Results, runtime: str) -> str:
+        return f"{row[runtime]:.2f} ({row[f'{runtime}_with_import']:.2f})" if runtime in row else ""
 
-    header = ["export, s", "first result, s", "ONNX Runtime's, s", "a call, ms", "torch.compile's, ms"]
+    def cells(row: report.Results) -> list[str]:
+        calls = [f"{row[key] * 1e3:.2f}" for key in ("loaded", "compiled")]
+        return [f"{row['export']:.0f}", start(row, "disc"), start(row, "onnxruntime"), *calls]
+
+    header = [
+        "export, s",
+        "first result (with imports), s",
+        "ONNX Runtime's",
+        "a call, ms",
+        "torch.compile's",
+    ]
     yield report.table(["exported", *header], [[case, *cells(row)] for case, row in cases.items()])
 
 

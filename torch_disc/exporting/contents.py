@@ -33,8 +33,10 @@ class Contents:
         }
 
     def without_weights(self) -> Contents:
-        dropped, empty = self.weights(), archive.to_block(b"")
-        return Contents(self.manifest, [empty if i in dropped else x for i, x in enumerate(self.blocks)])
+        """The other blocks are copied, since each would keep the memory of all alive."""
+        dropped = {entry.index for entry in self.manifest.inputs if entry.role == "weight"}
+        blocks = [archive.to_block(b"" if i in dropped else self.bytes(i)) for i in range(len(self.blocks))]
+        return Contents(self.manifest, blocks)
 
     def write(self, path: archive.StrPath) -> None:
         archive.write(path, KIND, to_json(self.manifest), self.blocks)

@@ -7,7 +7,7 @@ import functools
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -114,7 +114,7 @@ class Executables:
         if graph := self._graph:
             for ranges in dict.fromkeys([graph.bucket(values), exact]):
                 try:
-                    return self._build(ranges, functools.partial(graph.program, ranges), compiler)
+                    return self._build(graph, ranges, compiler)
                 except CompileError as error:
                     log.info("%s has no executable for the sizes %s: %s", self._name, ranges, error)
                     failure = error
@@ -122,23 +122,17 @@ class Executables:
         module = self._contents.bytes(self._manifest.module)
         given = self._manifest, module, dict(zip(self._manifest.example, values, strict=True)), self._device
         outline = programs.outline(*given)
-        if (executable := cache.load_if_cached(outline, compiler)) is not None:
-            return self._keep(exact, outline, executable)
-        built = self._build(exact, lambda: programs.specialize(*given), compiler)
+        if (executable := cache.load_if_cached(outline, compiler)) is None:
+            with events.building(self._name) as build:
+                build.lowered(programs.specialize(*given))
+                executable = _fetch(build, compiler)
         if failure:
-            message = (
-                f"{self._name} runs its slower, portable module, since its graph did not compile. {failure}"
-            )
+            message = f"{self._name} runs its slower, portable module. Its graph did not compile: {failure}"
             warnings.warn(message, DiscWarning, stacklevel=1)
-        return built
+        return self._keep(exact, outline, executable)
 
-    def _build(
-        self, ranges: Ranges, lower: Callable[[], Program], compiler: Compiler
-    ) -> tuple[Ranges, Launcher]:
-        with events.building(self._name) as build:
-            build.lowered(lower())
-            executable = build.fetched(cache.fetch(build.program, compiler))
-        return self._keep(ranges, build.program, executable)
+    def _build(self, graph: GraphPrograms, ranges: Ranges, compiler: Compiler) -> tuple[Ranges, Launcher]:
+        return self._keep(ranges, *graph.build(ranges, lambda build: _fetch(build, compiler), self._name))
 
     @functools.cached_property
     def _graph(self) -> GraphPrograms | None:
@@ -170,10 +164,14 @@ class Executables:
     def _queue(self, ranges: Ranges) -> None:
         def build() -> None:
             if graph := self._graph:
-                self._build(ranges, functools.partial(graph.program, ranges), compiler)
+                self._build(graph, ranges, compiler)
                 self._queued.discard(ranges)  # what fails, or cannot be built, is not tried again
 
         if ranges not in self._queued and ranges not in self._offered:
             self._queued.add(ranges)
             compiler = self._compiler()  # on this thread, whose thread count the code is for
             background.submit(build)
+
+
+def _fetch(build: events.Build, compiler: Compiler) -> Executable:
+    return build.fetched(cache.fetch(build.program, compiler))

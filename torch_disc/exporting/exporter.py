@@ -11,7 +11,6 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from torch_disc import events
 from torch_disc.errors import CompileError, ConfigurationError, DiscWarning, UnsupportedError
 from torch_disc.exporting import programs, signature, stored_code, stored_graph, tracing
 from torch_disc.exporting.contents import Contents
@@ -106,13 +105,13 @@ def _compile(
     failures = []
     for ranges in dict.fromkeys([lowering.exact(example), *wanted[:MAX_EXECUTABLES]]):
         try:
-            with events.building("the export") as build:
-                build.lowered(lowering.program(ranges))
-                binary = cache.artifact_for(build.program, compiler).binary
+            program, artifact = lowering.build(
+                ranges, lambda build: cache.artifact_for(build.program, compiler), "the export"
+            )
         except CompileError as error:
             failures.append(f"the sizes {ranges} did not compile. {error}")
             continue
-        block = model.add_block(stored_code.encode(build.program, binary, ranges))
+        block = model.add_block(stored_code.encode(program, artifact.binary, ranges))
         yield Executable(block, stored_code.target(compiler), ranges)
     if failures:
         _warn(failures[0])

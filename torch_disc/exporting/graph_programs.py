@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
-from torch_disc.errors import CompileError
+from torch_disc import events
+from torch_disc.errors import CompileError, DiscWarning, KernelError
 from torch_disc.execution.buckets import SMALLEST_SHARED, power_of_two
 from torch_disc.exporting.manifest import Manifest, Ranges, Symbol, volume
 from torch_disc.lowering.hlo.builder import Sizes
@@ -21,6 +24,8 @@ from torch_disc.runtime import background
 from torch_disc.specs import Capabilities, Program
 from torch_disc.traits import Trait
 from torch_disc.warm_start.programs import load_or_lower
+
+T = TypeVar("T")
 
 FEW_BUCKETS = 16  # each is one compile at export, so a declared range with more takes wider ones
 SMALLEST_END = 8
@@ -64,7 +69,25 @@ class GraphPrograms:
     def exact(self, values: Sequence[int]) -> Ranges:
         return tuple((n, n) if is_size else None for n, is_size in zip(values, self._is_size, strict=True))
 
-    def program(self, ranges: Ranges) -> Program:
+    def build(self, ranges: Ranges, compile: Callable[[events.Build], T], name: str) -> tuple[Program, T]:
+        """The program, and what `compile` makes of it. Once a kernel has failed, programs go without."""
+        capabilities = self._capabilities
+        try:
+            with events.building(name) as build:
+                build.lowered(self._lower(ranges))
+                return build.program, compile(build)
+        except KernelError as error:
+            if Trait.GENERATED_KERNELS not in capabilities.traits:
+                raise
+            message = (
+                f"A generated kernel is not available, so XLA compiles the ops of {name} instead. {error}"
+            )
+            warnings.warn(message, DiscWarning, stacklevel=1)
+        traits = capabilities.traits - {Trait.GENERATED_KERNELS}
+        self._capabilities = dataclasses.replace(capabilities, traits=traits)
+        return self.build(ranges, compile, name)
+
+    def _lower(self, ranges: Ranges) -> Program:
         known = {symbol: ends for symbol, ends in zip(self._symbols, ranges, strict=True) if ends}
         sizes = Sizes(
             exact={symbol: low for symbol, (low, high) in known.items() if low == high},

@@ -8,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,13 @@ from torch import nn
 
 import torch_disc
 from support import assert_same, counting
-from torch_disc import DiscError
+from torch_disc import DiscError, DiscWarning
 from torch_disc.cli import main
+from torch_disc.errors import KernelError
 from torch_disc.execution.verify import reproducer
 from torch_disc.exporting import contents, formulas
 from torch_disc.runtime.formats import archive
+from torch_disc.traits import Trait
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -131,6 +134,32 @@ def test_the_module_is_the_same_whoever_exports_it(tmp_path, monkeypatch):
     here, compilers = module(), torch_disc.get_accelerator("cpu").compilers
     monkeypatch.setitem(compilers, "xla", dataclasses.replace(compilers["xla"], traits=(), defects=()))
     assert module() == here and b"custom_call" not in here
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    model, path = nn.Linear(256, 256).requires_grad_(False), tmp_path_factory.mktemp("wide") / "model.disc"
+    torch_disc.export(model, (torch.ones(2, 256),), path, ({0: torch.export.Dim("batch", min=2, max=8)},))
+    return model, path
+
+
+@pytest.mark.parametrize("case", ["stored", "elsewhere", "kernels fail"])
+def test_a_loaded_model_has_the_kernels_of_a_compiled_one(wide, case, empty_caches, monkeypatch):
+    def fail(objects):
+        raise KernelError("LLVM is broken")
+
+    if Trait.GENERATED_KERNELS not in torch_disc.get_accelerator("cpu").capabilities("xla").traits:
+        pytest.skip("this processor has no generated kernels")
+    model, file = wide
+    loaded, x = torch_disc.load(file, executables=case != "elsewhere"), torch.randn(7, 256)
+    if case == "kernels fail":
+        monkeypatch.setattr("torch_disc.runtime.compilers.with_kernels._load", fail)
+    warning = pytest.warns(DiscWarning, match="LLVM is broken") if case == "kernels fail" else nullcontext()
+    with counting() as change, warning:
+        for rows in (7, 3, 5):
+            assert_same(loaded(x[:rows]), model(x[:rows]))
+    assert change.compiles == (case != "stored") and change.tiers == {"bucket": 3}
+    assert bool(loaded._executables.choose((7,)).program.kernels) == (case != "kernels fail")
 
 
 def test_a_reproducer_of_format_1_still_opens():

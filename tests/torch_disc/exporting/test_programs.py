@@ -100,14 +100,14 @@ def test_a_decoder_with_a_static_cache_generates_eagers_tokens(tmp_path):
     from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
 
     widths = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, initializer_range=0.5, **widths)
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, initializer_range=0.5, **widths)
     model = transformers.LlamaForCausalLM(config).eval()
     prompts = [torch.randint(3, 64, (1, length)) for length in (8, 2)]
     wanted = [model.generate(ids, max_new_tokens=10, do_sample=False, eos_token_id=None) for ids in prompts]
 
     model.generation_config = transformers.GenerationConfig(use_cache=True, cache_implementation="static")
     length = Dim("length", max=8)
-    program = TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=1024).export(
+    program = TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=2048).export(
         input_ids=prompts[0], dynamic_shapes={"input_ids": {1: length}, "cache_position": {0: length}}
     )
     torch_disc.export(program, tmp_path / "model.disc")
@@ -125,6 +125,6 @@ def test_a_decoder_with_a_static_cache_generates_eagers_tokens(tmp_path):
     assert (change.executions, change.compiles) == (20, 0)
     traits = torch_disc.get_accelerator("cpu").capabilities("xla").traits
     if {Trait.OVERWRITES_INPUTS, Trait.GENERATED_KERNELS} <= traits:
-        assert len(loaded._executables.choose((1,)).program.overwrites) >= 4  # each layer's keys and values
+        assert len(loaded._executables.choose((1,)).program.overwrites) >= 2  # the keys and values
     with pytest.raises(IndexError):
-        loaded(input_ids=tokens[:, :1], cache_position=torch.tensor([1024]))
+        loaded(input_ids=tokens[:, :1], cache_position=torch.tensor([2048]))
