@@ -11,7 +11,7 @@ from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.creation import assume_shape, broadcast, full
 from torch_disc.lowering.hlo.elementwise import where
 from torch_disc.lowering.hlo.indexing import stacked
-from torch_disc.lowering.hlo.layout import barrier, transpose, untranspose
+from torch_disc.lowering.hlo.layout import barrier, materialize, transpose, untranspose
 from torch_disc.lowering.hlo.movement import pad, reshape, slice
 from torch_disc.lowering.hlo.padding import as_stored, fill_padding
 from torch_disc.lowering.hlo.provenance import may_overlap
@@ -42,7 +42,19 @@ def scatter(
         updates = barrier(updates)
     if Trait.SCALAR_KERNELS in b.capabilities.traits and len(axes) == x.rank > 1 and _has_short_addresses(x):
         return _scatter_by_address(x, indices, axes, updates, combine)
+    if Trait.SCALAR_KERNELS in b.capabilities.traits and _has_scattered_windows(x, axes, updates):
+        order = [*axes, *without(range(x.rank), axes)]
+        rows = scatter(materialize(transpose(x, order)), indices, range(len(axes)), updates, combine)
+        return untranspose(rows, order)
     return _scatter(x, fill_padding(coordinates, range(len(batch)), -1), axes, updates, combine)
+
+
+def _has_scattered_windows(x: Value, axes: Sequence[int], updates: Value) -> bool:
+    """Whether each update's elements lie far apart in `x`, and there are enough to pay for transposing it."""
+    b = x.builder
+    if x.rank - 1 not in axes or len(axes) == x.rank or b.is_unbounded(*x.shape, *updates.shape):
+        return False
+    return numel(b.stored_shape(updates.shape)) >= max(numel(b.stored_shape(x.shape)), 1 << 16)
 
 
 def _has_short_addresses(x: Value) -> bool:

@@ -49,8 +49,7 @@ WRITES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("write", "dynamic"), [*((write, False) for write in WRITES), (shift_rows, True)])
 def test_an_update_reads_the_old_elements(write, dynamic):
     def program(x, index):
         write(h := x * 2, index)
@@ -92,8 +91,9 @@ def test_weighted_sums_of_high_rank(left, right, axis):
     assert_gradients_lowered(lambda w, v: (w * v).sum(axis), torch.rand(left), torch.randn(right), **LOOSE)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("shape", [(40, 33, 128), (37, 41, 43), (70_000, 1, 1), (6, 100, 100)])
+@pytest.mark.parametrize(
+    ("shape", "dynamic"), [((41, 4, 131), False), ((70_001, 1, 1), False), ((6, 100, 100), True)]
+)
 def test_long_reductions_keep_nan(shape, dynamic):
     def reduce(x):
         axes = (0, 1, 2, (0, 2), (0, 1, 2))

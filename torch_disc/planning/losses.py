@@ -128,7 +128,6 @@ LOSSES: dict[Trait, dict[str, Loss]] = {
             "scatter scatter_add scatter_reduce": _scatter,
             "index_add index_copy index_reduce": _write_slices,
             "index_select": lambda node: _elements(node, node.outputs[0]) * (node.inputs[0].tensor.rank == 1),
-            "histc": _each(5),
             "argmax argmin max min": lambda node: (
                 1.3
                 * _elements(node)

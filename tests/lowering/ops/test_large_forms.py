@@ -36,6 +36,15 @@ def test_an_expanded_index_moves_whole_slices(dynamic):
         assert_same_error(move, (x, source, index), (x, source, index + 6))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_writes_along_the_last_axis(dynamic):
+    def write(x, source, index):
+        return x.index_add(2, index, source), x.scatter_add(2, index.expand_as(source) // 2, source)
+
+    x, source = (torch.randint(9, (3, 11, length)).float() for length in (50, 2100))
+    assert_lowered(write, x, source, torch.randint(50, (2100,)), dynamic=dynamic)
+
+
 @pytest.mark.parametrize(("p", "dynamic"), [(0.0, False), (1.0, True), (2.5, False), (math.inf, False)])
 def test_distances_a_run_at_a_time(monkeypatch, p, dynamic):
     def measure(x, y):
