@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch_disc.runtime.kernels.code import BOOL, FLOAT, INDEX, POINTER, Code, Int, Val
+from torch_disc.runtime.kernels.code import BOOL, FLOAT, INDEX, POINTER, Code, Int, Val, ceil_div
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 
-UNROLL = 4
+UNROLLED_MULTIPLIES = 96
 
 
 def tile_height(processor: Processor, vectors: int) -> int:
@@ -72,7 +72,7 @@ class Tile:
     sums_stride: int
     line_stride: int | None = None  # None: each line has a pointer of its own
     step_stride: int = 4
-    prefetches: int = 0  # cache lines for each UNROLL steps
+    prefetched: int = 0  # bytes for each step
 
     def __call__(
         self, k: Code, lines: Sequence[Val], panel: Val, steps: Int, sums: Val, adds: Val | bool = False,
@@ -99,11 +99,13 @@ class Tile:
                 for column, total in zip(columns, row, strict=True):
                     total.value = k.fma(factor, column, total.value)
 
-        walk, unrolled = _Walk(k, ahead, self.prefetches) if self.prefetches else None, steps & -UNROLL
-        for step in k.range(0, unrolled, UNROLL):
+        unroll = 8 if self.height * self.vectors * 8 <= UNROLLED_MULTIPLIES else 4
+        walk = _Walk(k, ahead, ceil_div(self.prefetched * unroll, CACHE_LINE)) if self.prefetched else None
+        unrolled = steps & -unroll
+        for step in k.range(0, unrolled, unroll):
             if walk:
                 walk.step()
-            for i in range(UNROLL):
+            for i in range(unroll):
                 multiply(step + i)
                 k.keep_order()
         if walk:

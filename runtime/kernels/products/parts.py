@@ -11,12 +11,14 @@ from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch
 from torch_disc.runtime.kernels.kernel import Kernel
 
-DEEPEST_BLOCK = 384
+DEEPEST_BLOCK = 768
+DEEPEST_TURNED_BLOCK = 256  # so that many features share each transposition of x
 
 
-def depth_block(depth: int) -> int:
+def depth_block(product: Product) -> int:
     """Each block is summed from zero, which bounds the error. Any number of rows gets the same order."""
-    return round_up(ceil_div(depth, ceil_div(depth, DEEPEST_BLOCK)), COLUMN_RUN)
+    deepest = (DEEPEST_BLOCK if product.x.along_depth else DEEPEST_TURNED_BLOCK) // product.taps
+    return round_up(ceil_div(product.depth, ceil_div(product.depth, max(deepest, 1))), COLUMN_RUN)
 
 
 def in_place(factor: Factor) -> Access | None:

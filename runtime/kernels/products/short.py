@@ -11,7 +11,7 @@ from torch_disc.runtime.kernels.formulas import Batch
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 from torch_disc.runtime.kernels.products import parts
-from torch_disc.runtime.kernels.tiles import UNROLL, Prefetcher, Tile, tile_height
+from torch_disc.runtime.kernels.tiles import Prefetcher, Tile, tile_height
 
 DEEPEST = 4096
 SUMS_STRIDE = 4 * SHORT_ROWS
@@ -83,15 +83,14 @@ class _Short:
     def multiply(self, weight: Factor, batch: Int, features: int, first: Val, count: Val, sums: Val) -> None:
         k, depth, access, stride = self.k, self.product.depth, parts.in_place(weight), _stride(weight)
         assert access and stride
-        start, block = k.start_of(access, batch), parts.depth_block(depth)
-        prefetches = ceil_div(self.height * UNROLL * 4, CACHE_LINE)
+        start, block = k.start_of(access, batch), parts.depth_block(self.product)
         for offset in k.range(0, count, self.height):
             feature = k.min(first + offset, features - self.height)
             self.ahead.aim(start + (feature + self.height) * stride, self.height, 4 * depth, stride)
             for row in k.range(0, self.rows, self.panel):
                 for across, applies in ((2, self.rows - row > k.lanes), (1, self.rows - row <= k.lanes)):
                     tile = Tile(
-                        self.height, across, 4 * self.panel, SUMS_STRIDE, stride, prefetches=prefetches
+                        self.height, across, 4 * self.panel, SUMS_STRIDE, stride, prefetched=4 * self.height
                     )
                     with k.when(applies):
                         for level in k.range(0, depth, block):

@@ -36,7 +36,7 @@ class Tiling:
             return computed * (1 + 0.25 / vectors**2) * (1.4 if vectors == 1 else 1)
 
         count = min(range(1, processor.registers * 3 // 4 // HEIGHT + 1), key=cost)
-        panel, depth = count * processor.lanes, parts.depth_block(product.depth)
+        panel, depth = count * processor.lanes, parts.depth_block(product)
         block = min(processor.block_bytes // (4 * depth), WIDEST_BLOCK)
         return cls(count, panel, depth, max(block // panel, 1) * panel)
 
@@ -117,7 +117,7 @@ class _Tall:
     def multiply(self, lines: list[Val], left: Val, count: Val, steps: Int, sums: Val, adds: Any) -> None:
         k, t = self.k, self.tiling
         for height, applies in ((HEIGHT, left > HEIGHT // 2), (HEIGHT // 2, left <= HEIGHT // 2)):
-            tile = Tile(height, t.vectors, 4 * t.panel, self.sums_stride, prefetches=ceil_div(t.panel, 32))
+            tile = Tile(height, t.vectors, 4 * t.panel, self.sums_stride, prefetched=t.panel // 2)
             with k.when(applies):
                 for feature in k.range(0, count, t.panel):
                     tile(
