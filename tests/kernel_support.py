@@ -43,7 +43,7 @@ each_processor = pytest.mark.parametrize("processor", PROCESSORS, ids=lambda eac
 
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _libc = ctypes.CDLL(None)
-_ITEM_BYTES = {1: 1, 2: 1, 5: 8, 6: 1, 10: 2, 11: 4, 16: 2}  # by XLA_FFI_DataType
+_ITEM_BYTES = {1: 1, 2: 1, 4: 4, 5: 8, 6: 1, 10: 2, 11: 4, 16: 2}  # by XLA_FFI_DataType
 _numbers, _handlers = itertools.count(), []
 
 
@@ -148,13 +148,13 @@ def run_on(processor, program, *inputs, target=target_for):
 
 
 def assert_kernels(processor, function, *inputs, calls, tolerance=None, reference=None):
-    """`function` makes just these `calls` of kernels, by kind, and agrees with its result in float64.
+    """`function` agrees with its result in float64, and makes a list of `calls` by kind, or at least a set.
 
     The tolerance is a share of the largest finite value, and by default a few roundings of the result's type.
     """
     program = program_of(function, *inputs)
     made = [spec.kind for spec in program.kernels for _ in range(program.stablehlo.count(spec.name))]
-    assert sorted(made) == sorted(calls)
+    assert sorted(made) == sorted(calls) if isinstance(calls, list) else calls <= set(made)
     wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
     wanted = tree_leaves((reference or function)(*wide))
     for got, want in zip(run_on(processor, program, *inputs), wanted, strict=True):

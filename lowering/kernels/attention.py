@@ -10,11 +10,10 @@ import torch
 from torch_disc.kernel_specs import THIN_ROWS, Access, Attention
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
-from torch_disc.lowering.hlo.record import Tensor
 from torch_disc.lowering.ir.shapes import Dim, is_static
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.terms import FLOATS
-from torch_disc.lowering.kernels.views import Matrices, Move, View, source_of
+from torch_disc.lowering.kernels.views import Matrices, Move, in_runs
 
 LEAST_WORK = 1 << 14  # multiply-adds
 WIDEST_HEAD = 512
@@ -36,21 +35,6 @@ def has_kernel(query: Value, key: Value, value: Value) -> bool:
     )
 
 
-def _memory(
-    x: Tensor, sizes: tuple[int, int, int], moves: tuple[Move, ...], may_widen: bool
-) -> Matrices | None:
-    """The earliest tensor in which each line of `x` is one run."""
-    source = source_of(x, moves)
-    if (
-        source
-        and (may_widen or source[0].dtype == x.dtype)
-        and (found := _memory(source[0], sizes, source[1], may_widen))
-    ):
-        return found
-    found = Matrices.of(x, moves, sizes)
-    return found if found and found.columns == View.dense(sizes[2]).digits else None
-
-
 def read_heads(call: Call, x: Value, like: Value, may_widen: bool = True) -> Access:
     """With a batch for each head of `like`. A head of `x` may serve a group of those."""
     batch, heads = map(int, call.b.stored_shape(like.shape[:2]))
@@ -58,7 +42,7 @@ def read_heads(call: Call, x: Value, like: Value, may_widen: bool = True) -> Acc
     axes = [(0, own_batch), (None, batch // own_batch), (1, own_heads), (None, heads // own_heads)]
     axes += [(2, lines), (3, columns)]
     move = Move((own_batch, own_heads, lines, columns), tuple((axis, 0, size, 1) for axis, size in axes))
-    memory = _memory(call.b.tensor(x), (batch * heads, lines, columns), (move,), may_widen)
+    memory = in_runs(call.b.tensor(x), (batch * heads, lines, columns), (move,), may_widen)
     assert memory is not None
     return call.read(memory)
 

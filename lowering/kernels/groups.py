@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from torch_disc.kernel_specs import Access, Description
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.ir.shapes import Dim
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.terms import Sizes, Terms, is_elementwise
-from torch_disc.lowering.kernels.views import Move, View
+from torch_disc.lowering.kernels.views import Matrices, Move
 
 REACH = 96  # operations past the last member, in which another is looked for
 MOST_MEMBERS, MOST_OPERANDS = 256, 40
 LONGEST_INLINED = 48
 _COSTLY = {"exponential", "log", "logistic", "tanh", "erf", "divide", "sqrt", "rsqrt"}
+
+
+def seed(name: str, operands: Sequence[Value], shape: Sequence[Dim], **attributes: Any) -> Value:
+    """Stands for a kernel's float32 result until selection, which then knows what follows it."""
+    b = operands[0].builder
+    result = b.emit("custom_call", operands, torch.float32, shape, **attributes)
+    b.operations[-1].name = name
+    return result
 
 
 class Group:
@@ -82,13 +95,16 @@ class Group:
 
         return Terms(inlines)
 
-    def store(self, x: Tensor, key: object, sizes: Sizes, has_columns: bool = True) -> Access | None:
+    def store(
+        self, x: Tensor, key: object, sizes: Sizes, has_columns: bool = True, moves: Sequence[Move] = ()
+    ) -> Access | None:
         """Where the kernel must write `x`, unless it writes the same elements under `key` already."""
         key = (key, x.dtype, x.numel)
         is_new = key not in self._stored
         self._results[x] = self._stored.setdefault(key, len(self._stored))
-        axes = View.dense(x.numel).split(sizes)
-        assert axes is not None
+        memory = Matrices.of(x, moves, sizes)
+        assert memory is not None
+        axes = memory.batches, memory.lines
         return self.call.write(x.dtype, x.true_shape, axes, has_columns) if is_new else None
 
     def replace(self, description: Description, work: int) -> None:
@@ -114,7 +130,9 @@ def fills_padding(group: Group, op: Operation) -> bool:
     return op.name == "select" and not group.holds(op.operands[0])
 
 
-def operand_terms(terms: Terms, operands: Sequence[Tensor], sizes: Sizes) -> Sequence[int]:
-    found = [terms.of(x, sizes) for x in operands]
+def operand_terms(
+    terms: Terms, operands: Sequence[Tensor], sizes: Sizes, moves: tuple[Move, ...] = ()
+) -> Sequence[int]:
+    found = [terms.of(x, sizes, moves) for x in operands]
     assert None not in found
     return [number for number in found if number is not None]

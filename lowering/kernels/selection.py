@@ -6,12 +6,17 @@ from jaxlib.mlir import ir
 
 from torch_disc.lowering.hlo.builder import Builder
 from torch_disc.lowering.kernels.block import Block
+from torch_disc.lowering.kernels.convolution import use_depthwise, use_windowed_product
 from torch_disc.lowering.kernels.lines import use_lines
 from torch_disc.lowering.kernels.products import use_product
+from torch_disc.lowering.kernels.winograd import use_winograd
 
 # The operation that each kernel grows from. A product goes first, since its epilogue costs least.
 SEEDS = (
+    ("windowed_product", use_windowed_product),
+    ("winograd", use_winograd),
     ("dot_general", use_product),
+    ("depthwise", use_depthwise),
     ("reduce", use_lines),
 )
 

@@ -140,3 +140,18 @@ def source_of(tensor: Tensor, moves: tuple[Move, ...]) -> tuple[Tensor, tuple[Mo
     if op.name == "reshape" or is_widening(op):
         return op.operands[0], moves
     return (op.operands[0], (move, *moves)) if (move := Move.of(op)) else None
+
+
+def in_runs(
+    x: Tensor, sizes: tuple[int, int, int], moves: tuple[Move, ...] = (), may_widen: bool = True
+) -> Matrices | None:
+    """The earliest tensor in which each line of `x` is one run."""
+    source = source_of(x, moves)
+    if (
+        source
+        and (may_widen or source[0].dtype == x.dtype)
+        and (found := in_runs(source[0], sizes, source[1], may_widen))
+    ):
+        return found
+    found = Matrices.of(x, moves, sizes)
+    return found if found and found.columns == View.dense(sizes[2]).digits else None

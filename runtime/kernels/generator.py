@@ -13,6 +13,7 @@ from torch_disc.runtime.kernels import team
 from torch_disc.runtime.kernels.attention import write_attention
 from torch_disc.runtime.kernels.attention_gradients import write_attention_gradients
 from torch_disc.runtime.kernels.code import Module
+from torch_disc.runtime.kernels.convolution import depthwise, winograd
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.lines import write_lines
 from torch_disc.runtime.kernels.processors import Processor
@@ -23,6 +24,12 @@ from torch_disc.specs import KernelSpec
 WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Product": write_product,
     "Lines": write_lines,
+    "Depthwise": depthwise.write_depthwise,
+    "DepthwiseGradient": depthwise.write_depthwise_gradient,
+    "WinogradTiles": winograd.write_tiles,
+    "WinogradWeights": winograd.write_weights,
+    "WinogradResults": winograd.write_results,
+    "WinogradGradient": winograd.write_gradient,
     "Attention": write_attention,
     "RowSwap": write_row_swap,
     "AttentionGradients": write_attention_gradients,

@@ -73,45 +73,50 @@ class Tile:
     line_stride: int | None = None  # None: each line has a pointer of its own
     step_stride: int = 4
     prefetched: int = 0  # bytes for each step
+    taps: int = 0  # if any, the one pointer is to a table with each tap's lines, and the steps are repeated
+    tap_stride: int = 0  # in the panel
 
     def __call__(
         self, k: Code, lines: Sequence[Val], panel: Val, steps: Int, sums: Val, adds: Val | bool = False,
         ahead: Prefetcher | None = None,
     ) -> None:  # fmt: skip
         """With `adds`, what `sums` holds is added to."""
-        count = 1 if self.line_stride else self.height
+        count = 1 if self.line_stride or self.taps else self.height
         types = [POINTER, INDEX, POINTER, BOOL, POINTER, *[POINTER] * count]
         flag = adds if isinstance(adds, Val) else k.constant(adds, BOOL)
         arguments = [panel, steps, sums, flag, ahead.state if ahead else sums, *lines[:count]]
         k.call(k.module.subroutine(self, types, self.tile), arguments)
 
-    def tile(self, k: Code, panel: Val, steps: Val, sums: Val, adds: Val, ahead: Val, *lines: Val) -> None:
-        if self.line_stride:
-            lines = tuple(lines[0] + i * self.line_stride for i in range(self.height))
-        width = k.lanes * 4
-        totals = [[k.variable(k.floats(0)) for _ in range(self.vectors)] for _ in lines]
+    def _lines(self, k: Code, given: Sequence[Val], tap: Int) -> Sequence[Val]:
+        if self.taps:
+            return [k.load(given[0] + 8 * (i * self.taps + tap), POINTER) for i in range(self.height)]
+        return [given[0] + i * self.line_stride for i in range(self.height)] if self.line_stride else given
 
-        def multiply(step: Val) -> None:
+    def tile(self, k: Code, panel: Val, steps: Val, sums: Val, adds: Val, ahead: Val, *lines: Val) -> None:
+        width, unroll = k.lanes * 4, 8 if self.height * self.vectors * 8 <= UNROLLED_MULTIPLIES else 4
+        totals = [[k.variable(k.floats(0)) for _ in range(self.vectors)] for _ in range(self.height)]
+        walk = _Walk(k, ahead, ceil_div(self.prefetched * unroll, CACHE_LINE)) if self.prefetched else None
+
+        def multiply(lines: Sequence[Val], panel: Val, step: Val) -> None:
             at = panel + step * self.panel_stride
             columns = [k.load(at + v * width, FLOAT, k.lanes) for v in range(self.vectors)]
             for line, row in zip(lines, totals, strict=True):
                 factor = k.splat(k.load(line + step * self.step_stride))
                 for column, total in zip(columns, row, strict=True):
                     total.value = k.fma(factor, column, total.value)
+            k.keep_order()
 
-        unroll = 8 if self.height * self.vectors * 8 <= UNROLLED_MULTIPLIES else 4
-        walk = _Walk(k, ahead, ceil_div(self.prefetched * unroll, CACHE_LINE)) if self.prefetched else None
-        unrolled = steps & -unroll
-        for step in k.range(0, unrolled, unroll):
-            if walk:
-                walk.step()
-            for i in range(unroll):
-                multiply(step + i)
-                k.keep_order()
+        for tap in k.range(0, self.taps or 1):
+            own, part, unrolled = self._lines(k, lines, tap), panel + tap * self.tap_stride, steps & -unroll
+            for step in k.range(0, unrolled, unroll):
+                if walk:
+                    walk.step()
+                for i in range(unroll):
+                    multiply(own, part, step + i)
+            for step in k.range(unrolled, steps):
+                multiply(own, part, step)
         if walk:
             walk.save()
-        for step in k.range(unrolled, steps):
-            multiply(step)
 
         places = {
             total: sums + (i * self.sums_stride + v * width)

@@ -75,13 +75,13 @@ def transposed(k: Code, rows: Sequence[Val]) -> list[Val]:
 
 def transpose_lines(
     k: Code, read_line: Callable[[int, Int, int | None], Val], columns: Iterator[tuple[Int, int | None]],
-    target: Val, stride: Int,
+    target: Val, stride: Int, order: Callable[[Int], Int] = lambda column: column,
 ) -> None:  # fmt: skip
     """Each column of one vector's worth of lines becomes a vector, `stride` bytes after the last."""
     for offset, count in columns:
         square = transposed(k, [read_line(line, offset, count) for line in range(k.lanes)])
         for i, column in enumerate(square[:count]):
-            k.store(target + (offset + i) * stride, column)
+            k.store(target + order(offset + i) * stride, column)
 
 
 def folded(k: Code, x: Val, combine: Callable[[Val, Val], Val]) -> Val:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Every call starts with two arguments: how many threads its work would repay, and whether a kernel follows.
 WORKERS, LINGERS = 0, 1
 COLUMN_RUN = 16  # columns that lie in several runs have a multiple of this in each
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1, "bool": 1}
+ITEM_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1, "bool": 1}
 # The StableHLO operations that a formula may apply. Each works on float32 or on truth values.
 OPERATIONS = frozenset({
     "abs", "add", "and", "divide", "erf", "exponential", "log", "logistic", "maximum", "minimum", "multiply",
@@ -161,6 +161,17 @@ THIN_ROWS, SHORT_ROWS = 4, 64
 
 @described
 @dataclass(frozen=True)
+class Window:
+    """Each line of a float32 operand is gathered: it has several taps, and a table says where each starts."""
+
+    places: Access  # int32 offsets from the line's own place, or -1 for zeros; a batch is a tap
+    taps: int
+    taps_last: bool = False  # a weight's depth runs over (input, tap), and not over (tap, input)
+    of_weight: bool = False  # the weight is what is gathered, and each batch of the product is one tap
+
+
+@described
+@dataclass(frozen=True)
 class Product:
     """For each batch, x (rows by depth) times each weight (depth by features)."""
 
@@ -170,6 +181,11 @@ class Product:
     depth: int
     x: Factor
     branches: tuple[Branch, ...]
+    window: Window | None = None  # with one, `depth` counts the inputs of a single tap
+
+    @property
+    def taps(self) -> int:
+        return self.window.taps if self.window and not self.window.of_weight else 1
 
 
 @described

@@ -76,6 +76,12 @@ def depthwise(x: Value, kernel: Value, window: Window) -> Value:
     return functools.reduce(hlo.add, terms)
 
 
+def swap_channels(kernel: Value, groups: int) -> Value:
+    """From (groups * a, b, ...) to (groups * b, a, ...)."""
+    a, b, size = kernel.shape[0] // groups, kernel.shape[1], kernel.shape[2:]
+    return hlo.reshape(hlo.moveaxis(hlo.reshape(kernel, (groups, a, b, *size)), 1, 2), (groups * b, a, *size))
+
+
 def repeated(x: Value, channels: Dim) -> Value:
     """Repeat each channel until there are `channels`."""
     if x.shape[1] == channels:

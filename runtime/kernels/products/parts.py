@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch_disc.kernel_specs import COLUMN_RUN, ITEM_BYTES, Access, Branch, Factor, Product
@@ -65,7 +65,7 @@ def copy_line(k: Kernel, source: Batch, line: Int, first: Int, count: Int, lengt
 
 def pack_lines(
     k: Kernel, source: Batch, numbers: Sequence[Int], first: Int, count: Int, length: int,
-    target: Val, stride: Int,
+    target: Val, stride: Int, order: Callable[[Int], Int] = lambda column: column,
 ) -> None:  # fmt: skip
     """The same columns of a vector's worth of lines, transposed."""
     lines = list(map(source.line, numbers))
@@ -75,6 +75,7 @@ def pack_lines(
         vectors.runs(k, count, length, k.lanes),
         target,
         stride,
+        order,
     )
 
 

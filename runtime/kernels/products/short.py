@@ -6,10 +6,10 @@ import math
 
 from torch_disc.kernel_specs import SHORT_ROWS, Access, Digit, Factor, Product
 from torch_disc.runtime.kernels import vectors
-from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
+from torch_disc.runtime.kernels.code import FLOAT, Int, Val, round_up
 from torch_disc.runtime.kernels.formulas import Batch
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
+from torch_disc.runtime.kernels.processors import Processor
 from torch_disc.runtime.kernels.products import parts
 from torch_disc.runtime.kernels.tiles import Prefetcher, Tile, tile_height
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_disc.kernel_specs import Branch, Factor, Product
@@ -13,6 +13,7 @@ from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 from torch_disc.runtime.kernels.products import parts
 from torch_disc.runtime.kernels.tiles import Prefetcher, Tile
+from torch_disc.runtime.kernels.windows import Taps
 
 HEIGHT = 6  # each row takes a general register
 SLAB = 48  # rows that are staged together: whole tiles, and whole vectors
@@ -37,7 +38,7 @@ class Tiling:
 
         count = min(range(1, processor.registers * 3 // 4 // HEIGHT + 1), key=cost)
         panel, depth = count * processor.lanes, parts.depth_block(product)
-        block = min(processor.block_bytes // (4 * depth), WIDEST_BLOCK)
+        block = min(processor.block_bytes // (4 * depth * product.taps), WIDEST_BLOCK)
         return cls(count, panel, depth, max(block // panel, 1) * panel)
 
 
@@ -49,7 +50,13 @@ class _Tall:
     def __init__(self, k: Kernel, product: Product) -> None:
         self.k, self.product = k, product
         self.tiling = t = Tiling.of(k.processor, product)
-        self.packed = k.scratch(4 * t.block * t.depth)
+        self.packed = k.scratch(4 * t.block * t.depth * product.taps)
+        self.feature_bytes = 4 * t.depth * product.taps  # a panel is [tap][step][feature]
+        self.window = window = product.window
+        length = product.branches[0].features if window and window.of_weight else product.depth
+        self.taps = Taps(k, window, length) if window else None
+        self.gathers_rows = window is not None and not window.of_weight
+        self.table = k.scratch(8 * HEIGHT * product.taps)
         self.slab_stride = 4 * t.depth + CACHE_LINE
         self.slab = k.scratch(SLAB * self.slab_stride)
         self.sums_stride = 4 * t.block
@@ -106,7 +113,7 @@ class _Tall:
                     self.stage(x, slab, bottom, level, steps)
                     for row in k.range(slab, bottom, HEIGHT):
                         sums = [at + (0 if is_one_pass else row - top) * self.sums_stride for at in self.sums]
-                        lines = [self.line(x, slab, k.min(row + i, bottom - 1), level) for i in range(HEIGHT)]
+                        lines = self.lines(x, slab, row, bottom, level)
                         self.multiply(lines, bottom - row, count, steps, sums[index], level > 0)
                         if index + 1 == len(branch.weights):
                             with k.when(is_last):
@@ -116,45 +123,53 @@ class _Tall:
 
     def multiply(self, lines: list[Val], left: Val, count: Val, steps: Int, sums: Val, adds: Any) -> None:
         k, t = self.k, self.tiling
+        tile = Tile(HEIGHT, t.vectors, 4 * t.panel, self.sums_stride, prefetched=t.panel // 2)
+        if self.gathers_rows:
+            tile = replace(tile, taps=self.product.taps, tap_stride=4 * t.panel * t.depth)
         for height, applies in ((HEIGHT, left > HEIGHT // 2), (HEIGHT // 2, left <= HEIGHT // 2)):
-            tile = Tile(height, t.vectors, 4 * t.panel, self.sums_stride, prefetched=t.panel // 2)
             with k.when(applies):
                 for feature in k.range(0, count, t.panel):
-                    tile(
-                        k,
-                        lines,
-                        self.packed + feature * (4 * t.depth),
-                        steps,
-                        sums + feature * 4,
-                        adds,
-                        self.ahead,
-                    )
+                    panel = self.packed + feature * self.feature_bytes
+                    replace(tile, height=height)(k, lines, panel, steps, sums + feature * 4, adds, self.ahead)
 
     def pack(
         self, weight: Factor, batch: Int, features: int, first: Val, count: Val, level: Int, steps: Int
     ) -> None:
-        """As panels, each [step][feature]. Past the last feature they hold copies or zeros."""
+        """Past the last feature, a panel holds anything."""
         k, t, source = self.k, self.tiling, Batch(self.k, weight.terms, batch)
+        taps, depth, stride = self.product.taps, self.product.depth, 4 * t.panel
 
-        def place(feature: Any) -> Val:
-            return self.packed + 4 * (feature // t.panel * t.panel * t.depth + feature % t.panel)
+        def place(feature: Any, tap: Int) -> Val:
+            start = feature // t.panel * t.panel * self.feature_bytes + 4 * (feature % t.panel)
+            return self.packed + (start + tap * t.depth * stride)
+
+        def by_tap(column: Int) -> Int:
+            return column % taps * t.depth + column // taps
 
         if weight.along_depth:
             for feature in k.range(0, count, k.lanes):
                 numbers = [k.min(first + feature + i, features - 1) for i in range(k.lanes)]
-                parts.pack_lines(
-                    k, source, numbers, level, steps, weight.columns, place(feature), 4 * t.panel
-                )
-        else:
+                if self.window and self.window.taps_last:
+                    columns = level * taps, steps * taps, depth * taps
+                    parts.pack_lines(k, source, numbers, *columns, place(feature, 0), stride, by_tap)
+                else:
+                    for tap in k.range(0, taps):
+                        columns = tap * depth + level, steps, depth
+                        parts.pack_lines(k, source, numbers, *columns, place(feature, tap), stride)
+            return
+        for tap in k.range(0, taps):
             for step in k.range(0, steps):
-                read = source.line(level + step).read
+                line = source.line(tap * depth + level + step)
+                if self.taps and not self.gathers_rows:
+                    line.starts = {a: self.taps.of(level + step, at)(batch) for a, at in line.starts.items()}
                 for feature, ragged in vectors.runs(k, count, features, k.lanes):
-                    k.store(place(feature) + step * (4 * t.panel), read(first + feature, ragged))
+                    k.store(place(feature, tap) + step * stride, line.read(first + feature, ragged))
 
     def aim(self, weight: Factor, batch: Int, first: Val, count: Val, level: Int) -> None:
         k, access = self.k, parts.bulk(weight)
-        if access is not None:
-            steps = k.min(self.tiling.depth, self.product.depth - level)
+        if access is not None and (self.gathers_rows or not self.window):
+            taps = self.product.taps
+            level, steps = level * taps, k.min(self.tiling.depth, self.product.depth - level) * taps
             (line, lines), (column, columns) = [(first, count), (level, steps)][
                 :: 1 if weight.along_depth else -1
             ]
@@ -165,7 +180,7 @@ class _Tall:
     def stage(self, x: Batch, top: Val, bottom: Val, level: Int, steps: Int) -> None:
         """Copy rows that a tile cannot read as they lie."""
         k, factor = self.k, self.product.x
-        if parts.in_place(factor):
+        if self.gathers_rows or parts.in_place(factor):
             return
         if factor.along_depth:
             for row in k.range(top, bottom):
@@ -177,7 +192,18 @@ class _Tall:
                 target = self.slab + step * 4
                 parts.pack_lines(k, x, numbers, top, bottom - top, factor.columns, target, self.slab_stride)
 
-    def line(self, x: Batch, slab: Val, row: Val, level: Int) -> Val:
-        if access := parts.in_place(self.product.x):
-            return x.line(self.k.place(self.product.rows, row)).starts[access] + level * 4
-        return self.slab + (row - slab) * self.slab_stride
+    def lines(self, x: Batch, slab: Val, first: Val, end: Val, level: Int) -> list[Val]:
+        """What a tile reads. Past the last row, it reads that again."""
+        k, product = self.k, self.product
+        if self.gathers_rows and self.taps:
+            for i in k.range(0, HEIGHT):
+                row = k.place(product.rows, k.min(first + i, end - 1))
+                [image] = x.line(row).starts.values()
+                address = self.taps.of(row, image + level * 4)
+                for tap in k.range(0, product.taps):
+                    k.store(self.table + 8 * (i * product.taps + tap), address(tap))
+            return [self.table]
+        rows = [k.min(first + i, end - 1) for i in range(HEIGHT)]
+        if access := parts.in_place(product.x):
+            return [x.line(k.place(product.rows, row)).starts[access] + level * 4 for row in rows]
+        return [self.slab + (row - slab) * self.slab_stride for row in rows]

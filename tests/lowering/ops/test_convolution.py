@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_gradients_lowered, assert_lowered, assert_padded, compile_whole
-from torch_disc.lowering.forms.convolution import correlation, direct, patches
+from support import assert_gradients_lowered, assert_lowered, assert_padded
+from torch_disc.lowering.forms.convolution import by_kernels, direct, patches
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -21,9 +21,9 @@ CASES = [
     ("pointwise", (1, 256, 5, 5), (128, 256, 1, 1), {}),
     ("depthwise", (2, 4, 8, 7), (4, 1, 3, 3), {"groups": 4, "stride": 2, "padding": 1}),
     ("depthwise", (2, 3, 9), (6, 1, 3), {"groups": 3, "dilation": 2}),
-    ("winograd", (2, 64, 19, 16), (72, 64, 3, 3), {"padding": 1}),
-    ("winograd", (2, 64, 22, 15), (64, 64, 3, 3), {"padding": (0, 3)}),
-    ("by_rows", (2, 64, 6, 5), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
+    ("by_kernels", (2, 64, 19, 16), (72, 64, 3, 3), {"padding": 1}),
+    ("by_kernels", (2, 64, 22, 15), (64, 64, 3, 3), {"padding": (0, 3)}),
+    ("by_kernels", (2, 64, 6, 5), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
 ]
 
 
@@ -36,9 +36,10 @@ def operands(x_shape, weight_shape):
 def forms(monkeypatch):
     """The names of the forms that were lowered."""
     used, names = [], {case[0] for case in CASES}
-    for module, name in [(correlation, "winograd"), *itertools.product([direct, patches], names)]:
+    for module, name in [(by_kernels, "correlate"), *itertools.product([direct, patches], names)]:
+        label = "by_kernels" if module is by_kernels else name
         if form := getattr(module, name, None):
-            monkeypatch.setattr(module, name, lambda *a, f=form, n=name: used.append(n) or f(*a))
+            monkeypatch.setattr(module, name, lambda *a, f=form, n=label: used.append(n) or f(*a))
     return used
 
 
@@ -75,33 +76,6 @@ def test_more_patches_than_fit_the_cache(channels, form, forms, monkeypatch):
     tensors = operands((3, channels, 9, 8), (5, channels, 3, 3))
     assert_gradients_lowered(lambda x, w: F.conv2d(x, w, padding=1), *tensors, **CLOSE)
     assert forms[0] == form
-
-
-@pytest.fixture(params=[2, 4])
-def tile(request, monkeypatch):
-    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
-    monkeypatch.setattr(correlation, "_winograd_tile", lambda *_: request.param)
-    return request.param
-
-
-@pytest.mark.usefixtures("tile")
-def test_winograd_gives_eagers_infinities():
-    def function(x, weight):
-        return F.conv2d(x, weight, padding=1)
-
-    for special in [0.0, float("inf"), float("nan"), 2e37]:
-        x, weight = operands((1, 8, 11, 10), (8, 8, 3, 3))
-        x[0, 3, 5, 4:6] = torch.tensor([special, -special if special < float("inf") else 1])
-        assert_gradients_lowered(function, x, weight, rtol=1e-3, atol=1e-4)
-
-
-def test_winograd_is_about_as_accurate_as_eager(tile):
-    x, weight = operands((1, 64, 12, 12), (64, 64, 3, 3))
-    exact = F.conv2d(x.double(), weight.double(), padding=1)
-    eager, compiled = (
-        f(x, weight, padding=1) for f in (F.conv2d, compile_whole(lambda *a, **k: F.conv2d(*a, **k)))
-    )
-    assert (compiled - exact).std() < {2: 2, 4: 4}[tile] * (eager - exact).std()
 
 
 def network():

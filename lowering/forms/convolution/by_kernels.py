@@ -1,0 +1,165 @@
+"""The forms that generated kernels run."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from torch_disc.lowering import hlo
+from torch_disc.lowering.forms.convolution.direct import (
+    channels_first,
+    channels_last,
+    repeated,
+    swap_channels,
+)
+from torch_disc.lowering.forms.windows import Window
+from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.shapes import Shape, is_static, numel, replaced
+from torch_disc.lowering.kernels import convolution, products, winograd
+from torch_disc.lowering.kernels.terms import FLOATS
+from torch_disc.lowering.kernels.windows import places
+from torch_disc.traits import Trait
+
+MOST_TAPS = 1024
+FEW_CHANNELS = 16  # below this, the taps along the last axis are read as one
+LEAST_DEPTHWISE = 4  # channels
+
+
+def applies(x: Value, kernel_shape: Shape, window: Window) -> bool:
+    b = x.builder
+    if not (b.takes_kernels and x.dtype in FLOATS and is_static(x.shape[1], *kernel_shape)):
+        return False
+    image, pixels = numel(b.stored_shape(x.shape[1:])), numel(b.stored_shape((x.shape[0], *window.counts)))
+    is_long = (
+        numel(window.size[:-1] if x.shape[1] == kernel_shape[1] < FEW_CHANNELS else window.size) > MOST_TAPS
+    )
+    return not is_long and 0 < image < 2**30 and pixels * numel(kernel_shape) >= max(products.LEAST_WORK, 1)
+
+
+def _images(x: Value) -> Value:
+    return channels_last(x).to(torch.float32)
+
+
+def _is_depthwise(kernel_shape: Shape, groups: int) -> bool:
+    return groups >= LEAST_DEPTHWISE and kernel_shape[1] == 1
+
+
+def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -> int | None:
+    is_possible = (window.size, window.stride, window.dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if not (
+        is_possible
+        and Trait.WINOGRAD in x.builder.capabilities.traits
+        and is_static(*x.shape[1:], *window.counts)
+    ):
+        return None
+    batch, (outputs, inputs) = int(x.builder.stored(x.shape[0])), map(int, kernel_shape[:2])
+    return winograd.cheapest_tile(batch, tuple(map(int, window.counts)), outputs, inputs)
+
+
+def _gathered(
+    x: Value, window: Window, groups: int, spread: Sequence[int] | None = None
+) -> tuple[Value, Value, int]:
+    """The images, the table of their places, and how many taps along the last axis each place stands for."""
+    run = window.size[-1]
+    if groups > 1 or spread or x.shape[1] >= FEW_CHANNELS or window.dilation[-1] > 1 or run == 1:
+        return _images(x), places(x.builder, x.shape[2:], int(x.shape[1]), window, spread), 1
+    none, after = [0] * x.rank, window.after(x.shape[2:])[-1]
+    after = max(after, 0) if isinstance(after, int) else max(window.before[-1], 0) + window.stride[-1] + run
+    x = hlo.pad(x, 0, replaced(none, x.rank - 1, window.before[-1]), replaced(none, x.rank - 1, after))
+    starts = dataclasses.replace(window, size=(*window.size[:-1], 1), before=(*window.before[:-1], 0))
+    return _images(x), places(x.builder, x.shape[2:], int(x.shape[1]), starts), run
+
+
+def correlate(
+    x: Value, kernel: Value, window: Window, groups: int, spread: Sequence[int] | None = None
+) -> Value:
+    outputs, inputs = map(int, kernel.shape[:2])
+    if not spread and (tile := _winograd_tile(x, kernel.shape, window, groups)):
+        return channels_first(winograd.correlate(_images(x), kernel, window, tile, is_flipped=False))
+    if _is_depthwise(kernel.shape, groups):
+        images, table, _ = _gathered(repeated(x, outputs), window, groups, spread)
+        weight = hlo.transpose(hlo.reshape(kernel, (outputs, window.volume)), (1, 0))
+        return channels_first(convolution.depthwise(images, table, weight.to(torch.float32)))
+    images, table, run = _gathered(x, window, groups, spread)
+    weight = hlo.moveaxis(kernel, kernel.rank - 1, 1) if run > 1 else kernel
+    weight = hlo.reshape(weight, (groups, outputs // groups, run * inputs, window.volume // run))
+    return channels_first(convolution.correlate(images, table, weight))
+
+
+def input_gradient(grad: Value, kernel: Value, window: Window, back: Window, groups: int) -> Value:
+    """`back` is the window of the mirrored kernel over a `grad` that is spread by the stride."""
+    swapped, is_strided = swap_channels(kernel, groups), any(step > 1 for step in window.stride)
+    if not is_strided and (tile := _winograd_tile(grad, swapped.shape, back, groups)):
+        return channels_first(winograd.correlate(_images(grad), swapped, back, tile, is_flipped=True))
+    if is_strided and not _is_depthwise(swapped.shape, groups) and all(step == 1 for step in window.dilation):
+        return _by_phases(grad, swapped, window, groups, back.counts)
+    mirrored = hlo.reverse(swapped, range(2, kernel.rank))
+    return correlate(grad, mirrored, back, groups, window.stride if is_strided else None)
+
+
+def _by_phases(grad: Value, kernel: Value, window: Window, groups: int, lengths: Shape) -> Value:
+    """Results that lie a stride apart read the same taps, so they are a convolution with no stride.
+
+    Along each axis, the first phases have one tap more than the rest. Equal ones are computed together.
+    """
+    b, rank, (outputs, inputs) = grad.builder, window.rank, kernel.shape[:2]
+    counts = tuple(
+        (n + before + s - 1) // s for n, before, s in zip(lengths, window.before, window.stride, strict=True)
+    )
+    kinds = [
+        [kind for kind in ((0, size % s, size // s + 1), (size % s, s - size % s, size // s)) if kind[1]]
+        for size, s in zip(window.size, window.stride, strict=True)
+    ]
+    # (group, output, input, tap, phase, tap, phase, ...)
+    most = [-(-size // s) for size, s in zip(window.size, window.stride, strict=True)]
+    missing = [taps * s - size for taps, s, size in zip(most, window.stride, window.size, strict=True)]
+    pairs = itertools.chain(*zip(most, window.stride, strict=True))
+    kernel = hlo.pad(kernel, 0, [0] * kernel.rank, [0, 0, *missing])
+    kernel = hlo.reshape(kernel, (groups, outputs // groups, inputs, *pairs))
+
+    def part(chosen: Sequence[tuple[int, int, int]]) -> Value:
+        """(batch, *counts, group, *phases, output)."""
+        if len(chosen) < rank:
+            return hlo.concatenate(
+                [part([*chosen, kind]) for kind in kinds[len(chosen)]], rank + 2 + len(chosen)
+            )
+        (_, phases, taps), own, ones = zip(*chosen, strict=True), kernel, (1,) * rank
+        shape = (grad.shape[0], *counts, groups, *phases, outputs // groups)
+        if 0 in taps:
+            return hlo.full(b, shape, 0, torch.float32)
+        for i, (first, phase_count, tap_count) in enumerate(chosen):
+            own = hlo.slice(hlo.slice(own, 3 + 2 * i, 0, tap_count), 4 + 2 * i, first, phase_count)
+        tap_axes = range(3, own.rank, 2)
+        own = hlo.transpose(hlo.reverse(own, tap_axes), (0, *range(4, own.rank, 2), 1, 2, *tap_axes))
+        own = hlo.reshape(own, (numel(phases) * outputs, inputs, *taps))
+        plain = Window(taps, ones, tuple(n - 1 for n in taps), ones, counts)
+        return hlo.reshape(channels_last(correlate(grad, own, plain, groups)), shape)
+
+    interleaved = itertools.chain(*((1 + i, rank + 2 + i) for i in range(rank)))
+    result = hlo.transpose(part([]), (0, *interleaved, rank + 1, 2 * rank + 2))
+    spans = (count * s for count, s in zip(counts, window.stride, strict=True))
+    result = channels_first(
+        hlo.reshape(hlo.materialize(result, moved=True), (grad.shape[0], *spans, outputs))
+    )
+    for axis, (before, length) in enumerate(zip(window.before, lengths, strict=True), 2):
+        result = hlo.slice(result, axis, before, length)
+    return result
+
+
+def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value:
+    outputs, inputs = int(grad.shape[1]), int(x.shape[1]) // groups
+    shape = (outputs, inputs, *window.size)
+    if tile := _winograd_tile(x, shape, window, groups):
+        taps = winograd.weight_gradient(_images(grad), _images(x), window, tile)
+        return channels_first(hlo.reshape(taps, (outputs, 3, 3, inputs)))
+    if _is_depthwise(shape, groups):
+        images, table, _ = _gathered(repeated(x, outputs), window, groups)
+        return hlo.reshape(
+            hlo.transpose(convolution.depthwise_gradient(_images(grad), images, table), (1, 0)), shape
+        )
+    images, table, run = _gathered(x, window, groups)
+    sums = convolution.weight_gradient(channels_last(grad), images, table, groups, run * inputs)
+    return channels_first(hlo.reshape(hlo.transpose(sums, (0, 2, 1, 3)), (outputs, *window.size, inputs)))

@@ -1,0 +1,55 @@
+"""Chooses how a kernel reads an operand of a product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_disc.kernel_specs import Factor
+from torch_disc.lowering.hlo.record import Tensor
+from torch_disc.lowering.kernels.calls import Call
+from torch_disc.lowering.kernels.terms import Terms
+from torch_disc.lowering.kernels.views import Move
+
+
+@dataclass(frozen=True)
+class Side:
+    """An operand of a product, with its axes by role."""
+
+    tensor: Tensor
+    batch: Sequence[int]
+    summed: Sequence[int]
+
+    @property
+    def free(self) -> list[int]:
+        return [axis for axis in range(len(self.tensor.shape)) if axis not in (*self.batch, *self.summed)]
+
+    def size(self, axes: Sequence[int]) -> int:
+        return math.prod(self.tensor.shape[axis] for axis in axes)
+
+    def read(self, terms: Sequence[Terms]) -> Read | None:
+        """Along the summed axis or along the free one, whichever its memory allows."""
+        found = []
+        for own, along_depth in zip(terms, (True, False), strict=True):
+            roles = (
+                (self.batch, self.free, self.summed) if along_depth else (self.batch, self.summed, self.free)
+            )
+            batches, lines, columns = map(self.size, roles)
+            move = Move.transposition(self.tensor.shape, [axis for role in roles for axis in role])
+            if (number := own.of(self.tensor, (batches, lines, columns), (move,))) is not None:
+                found.append(Read(own, number, along_depth, columns))
+        return min(found, key=lambda read: (read.terms.copies, read.columns == 1), default=None)
+
+
+@dataclass(frozen=True)
+class Read:
+    terms: Terms
+    number: int
+    along_depth: bool
+    columns: int
+
+    def described(self, call: Call, has_fixed_lines: bool = False) -> Factor:
+        return Factor(
+            self.terms.described(call, [self.number], has_fixed_lines)[0], self.along_depth, self.columns
+        )

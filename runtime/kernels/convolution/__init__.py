@@ -1,0 +1,1 @@
+"""The convolutions that are no single product."""

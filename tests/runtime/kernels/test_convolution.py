@@ -1,0 +1,120 @@
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_support import HOST, assert_kernels, at_any_size, each_processor, needs_kernels, with_specials
+
+from support import assert_gradients_lowered, assert_padded, compile_whole
+from torch_disc.lowering.kernels import winograd
+
+pytestmark = needs_kernels
+
+aten = torch.ops.aten
+
+
+def with_gradients(geometry):
+    def function(x, weight, bias):
+        result = aten.convolution(x, weight, bias, *geometry)
+        positions = torch.arange(result.numel()).view(result.shape)
+        grad = (positions * 7 % 13 - 6).to(x.dtype)
+        gradients = aten.convolution_backward(grad, x, weight, None, *geometry, [True, True, False])
+        return (result * 2).relu(), *gradients[:2]
+
+    return function
+
+
+def random_convolution(processor, seed):
+    rng = random.Random(f"{processor.name} {seed}")
+    rank, kind = rng.choice([1, 2, 2, 3]), seed % 4
+    groups = [1, 1, rng.randint(2, 3), rng.choice([5, 37])][kind]
+    inputs = [rng.randint(1, 5), rng.choice([19, 100]), rng.randint(2, 20), 1][kind]
+    outputs = rng.randint(1, 2) if kind == 3 else rng.randint(2, 40)
+    size, stride = ([rng.randint(1, top) for _ in range(rank)] for top in (4, 3))
+    size[-1], dilation = size[-1] + 1, [rng.choice([1, 1, 1, 2]) for _ in range(rank)]
+    padding, is_transposed = [rng.randint(0, n // 2) for n in size], rng.random() < 0.3
+    x = torch.randn(2, groups * inputs, *(rng.randint(9, 36 // rank) for _ in size))
+    weight = torch.randn(
+        *((groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)), *size
+    )
+    weight = weight.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.3 else weight
+    function = with_gradients((stride, padding, dilation, is_transposed, [0] * rank, groups))
+    calls = {"Depthwise"} if kind == 3 else {"Product"}
+    program = assert_kernels(processor, function, x, weight, torch.randn(groups * outputs), calls=calls)
+    assert "stablehlo.convolution" not in program.stablehlo
+
+
+@each_processor
+@pytest.mark.parametrize("seed", range(4))
+def test_random_geometry(processor, seed):
+    random_convolution(processor, seed)
+
+
+@pytest.mark.exhaustive
+@each_processor
+@pytest.mark.parametrize("seed", range(4, 60))
+def test_many_random_geometries(processor, seed):
+    random_convolution(processor, seed)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (2, 3, 1, 0)], ids=str)
+def test_a_weight_is_read_where_it_lies(order):
+    def layer(x, weight, residual):
+        weight = weight.permute([order.index(axis) for axis in range(4)])
+        return (F.conv2d(x.movedim(3, 1), weight, stride=2, padding=1).movedim(1, 3) + residual).relu()
+
+    weight = torch.randn(21, 100, 3, 3).permute(order).contiguous()
+    x = with_specials(torch.randn(2, 9, 8, 100), random.Random(0))
+    program = assert_kernels(HOST, layer, x, weight, torch.randn(2, 5, 4, 21), calls=["Product"])
+    assert "stablehlo.transpose" not in program.stablehlo and "aten.relu" in program.kernel_ops
+
+
+@pytest.fixture(params=[2, 4])
+def tile(request, monkeypatch):
+    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
+    monkeypatch.setattr(winograd, "cheapest_tile", lambda *_: request.param)
+    return request.param
+
+
+@each_processor
+def test_winograd(processor, tile):
+    function = with_gradients(([1, 1], [1, tile // 2], [1, 1], False, [0, 0], 1))
+    x, weight, bias = torch.randn(2, 19, 11, 10), torch.randn(21, 19, 3, 3), torch.randn(21)
+    kinds = {"WinogradTiles", "WinogradWeights", "WinogradResults", "WinogradGradient"}
+    assert_kernels(processor, function, x, weight, bias, calls=kinds, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan, 2e37])
+def test_winograd_gives_eagers_infinities(tile, special):
+    x, weight = torch.randn(1, 8, 11, 10), torch.randn(8, 8, 3, 3) / 9
+    x[0, 3, 5, 4:6] = torch.tensor([special, -special if special < math.inf else 1])
+    with at_any_size():
+        assert_gradients_lowered(lambda x, w: F.conv2d(x, w, padding=1), x, weight, rtol=1e-3, atol=1e-4)
+
+
+def test_winograd_is_about_as_accurate_as_eager(tile):
+    x, weight = torch.randn(1, 64, 12, 12), torch.randn(64, 64, 3, 3) / 24
+    exact = F.conv2d(x.double(), weight.double(), padding=1)
+    eager, compiled = (
+        f(x, weight, padding=1) for f in (F.conv2d, compile_whole(lambda *a, **k: F.conv2d(*a, **k)))
+    )
+    assert (compiled - exact).std() < {2: 2, 4: 4}[tile] * (eager - exact).std()
+
+
+def test_changing_batch_and_image_size(monkeypatch):
+    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
+    network = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 20, 3, stride=2, padding=1),
+        torch.nn.Conv2d(20, 20, 3, padding=1, groups=20),
+        torch.nn.ConvTranspose2d(20, 4, 3, stride=2),
+    )
+    with at_any_size(), torch.no_grad():
+        assert_padded(network, torch.randn(5, 3, 27, 22), rtol=1e-4, atol=1e-4)
+    with at_any_size():
+        x = torch.randn(5, 3, 27, 22)
+        want = torch.autograd.grad(network(x).square().sum(), list(network.parameters()))
+        got = torch.autograd.grad(
+            compile_whole(network, dynamic=True)(x).square().sum(), list(network.parameters())
+        )
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)

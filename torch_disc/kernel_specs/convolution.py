@@ -1,0 +1,94 @@
+"""Kernels of convolutions on channels-last images. A dense one is a Product with a Window."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_disc.kernel_specs import Access, Branch, Extent, Number, Window, described
+
+
+@described
+@dataclass(frozen=True)
+class Depthwise:
+    """Each channel by itself. The branch's weight has a line for each tap."""
+
+    pixels: Extent
+    window: Window
+    x: Access
+    branch: Branch
+
+
+@described
+@dataclass(frozen=True)
+class DepthwiseGradient:
+    """For each of `parts` runs of `part` pixels, the sums of grad times x, with a line for each tap."""
+
+    pixels: Extent
+    parts: Number
+    part: Number
+    channels: int
+    window: Window
+    x: Access
+    grad: Access
+    sums: Access
+
+
+@described
+@dataclass(frozen=True)
+class Tiles:
+    """Squares of an image: a window with a tap for each of their pixels."""
+
+    count: Extent
+    channels: int
+    window: Window
+    x: Access
+
+
+@described
+@dataclass(frozen=True)
+class WinogradTiles:
+    """Transforms each tile of inputs, or of a result's gradient. A batch of `points` is one point."""
+
+    tile: int  # results along a side
+    is_gradient: bool
+    source: Tiles
+    points: Access
+
+
+@described
+@dataclass(frozen=True)
+class WinogradWeights:
+    tile: int
+    is_flipped: bool
+    outputs: Number
+    inputs: int
+    weight: Access  # (output, input, tap)
+    points: Access  # (point, output, input)
+
+
+@described
+@dataclass(frozen=True)
+class WinogradResults:
+    """From the products at each point to pixels. A tile that is not finite is summed directly instead."""
+
+    tile: int
+    is_flipped: bool
+    source: Tiles
+    weight: Access
+    points: Access  # (point, tile, output)
+    targets: Window  # the row of each result within its image
+    tiles_per_image: Number
+    rows_per_image: Number
+    branch: Branch  # with no weights: its epilogue takes the results
+
+
+@described
+@dataclass(frozen=True)
+class WinogradGradient:
+    """From the products at each point to a weight's gradient, or directly where that is not finite."""
+
+    tile: int
+    source: Tiles
+    grad: Tiles
+    points: Access  # (point, output, input)
+    result: Access  # (output, tap, input)
