@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import threading
@@ -18,15 +17,16 @@ from torch_disc.runtime.dispatch import dense_strides
 from torch_disc.runtime.xla import pjrt
 from torch_disc.runtime.xla.device_link import DlpackLink
 from torch_disc.specs import TensorSpec
-from torch_disc.torch_private.devices import current_cuda_stream, empty_strided_cuda
+from torch_disc.torch_private.devices import empty_strided_cuda
 
 ALIGNMENT = 16  # what XLA's kernels assume of an input
 LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that torch calls 0
 VISIBLE_DEVICES = "JAX_CUDA_VISIBLE_DEVICES"  # JAX's own setting, since its client shares our choice
-EVENT_DISABLE_TIMING = 2
 
 
 class CudaLink(DlpackLink):
+    label = "CUDA"
+
     def __init__(self, client: Any, index: int, flags: pjrt.Flags) -> None:
         opened = [device.local_hardware_id for device in client.local_devices()]
         if index not in opened:
@@ -69,17 +69,11 @@ def client_options(index: int) -> dict[str, object]:
 
 
 class CudaStreams:
-    """Calls the driver itself, since torch's streams and events cost more than a small kernel."""
-
     def __init__(self, index: int) -> None:
         self._index = index
+        self._external = functools.cache(functools.partial(torch.cuda.ExternalStream, device=index))
+        self._event = functools.cache(torch.cuda.Event)  # a wait takes it as it is then, so one is enough
         self._lock = threading.Lock()
-
-    @functools.cached_property
-    def _event(self) -> ctypes.c_void_p:
-        event = ctypes.c_void_p()
-        _check(driver().cuEventCreate(ctypes.byref(event), EVENT_DISABLE_TIMING))
-        return event
 
     def signal(self, handle: int) -> int:
         if torch.cuda.is_current_stream_capturing():
@@ -87,23 +81,11 @@ class CudaStreams:
                 "Compiled code runs on XLA's stream, so torch.cuda.graph cannot capture it. "
                 "Call it outside the capture: XLA makes CUDA graphs of its own."
             )
-        current, cuda = current_cuda_stream(self._index) or LEGACY_DEFAULT_STREAM, driver()
-        with self._lock:  # a wait takes the event as it is now, so one serves every call
-            _check(cuda.cuEventRecord(self._event, ctypes.c_void_p(current)))
-            _check(cuda.cuStreamWaitEvent(ctypes.c_void_p(handle), self._event, 0))
-        return current
+        current = torch.cuda.current_stream(self._index)
+        with self._lock:
+            self._event().record(current)
+            self._event().wait(self._external(handle))
+        return current.cuda_stream or LEGACY_DEFAULT_STREAM
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self._index).synchronize()
-
-
-@functools.cache
-def driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        driver().cuGetErrorString(status, ctypes.byref(text))
-        raise torch.AcceleratorError(f"CUDA error: {(text.value or b'unknown').decode()} ({status})")

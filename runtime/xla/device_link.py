@@ -56,6 +56,7 @@ class DlpackLink(Link):
 
     convention = "donated results and updated inputs"
     overwrites_inputs = True
+    label = "Device"  # as torch names it in an error
 
     def __init__(self, device: pjrt.Device, flags: pjrt.Flags, alignment: int, streams: Streams) -> None:
         super().__init__(device, flags)
@@ -92,9 +93,7 @@ class DlpackLink(Link):
 
     def out_of_memory(self, error: Exception) -> torch.OutOfMemoryError:
         # Batch-size finders look for these first words, as well as for the type.
-        return torch.OutOfMemoryError(
-            f"{self.device.client.platform.upper()} out of memory. XLA said: {error}"
-        )
+        return torch.OutOfMemoryError(f"{self.label} out of memory. XLA said: {error}")
 
     def module(self, program: Program) -> str:
         return with_destinations(program.stablehlo, _destinations(program))

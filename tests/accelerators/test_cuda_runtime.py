@@ -199,7 +199,7 @@ def test_a_thread_that_has_not_used_the_gpu():
 def test_temporaries_that_do_not_fit_raise_torchs_error():
     """A terabyte is refused at once, and takes nothing from whoever shares the GPU."""
     compiled = compile_whole(lambda x: (x[:, None] * x).cumsum(1).cumsum(0).amax())
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory"):
         compiled(randn(1 << 19))
     assert compiled(torch.ones(4, device="cuda")) == 16
 
