@@ -48,7 +48,12 @@ class CudaLink(DlpackLink):
         )
 
     def release_memory(self) -> None:
+        torch.cuda.synchronize(self._index)
         torch.cuda.empty_cache()
+
+    def out_of_memory(self, error: Exception) -> torch.OutOfMemoryError:
+        torch.cuda.synchronize(self._index)  # a run that failed midway may still write to its results
+        return super().out_of_memory(error)
 
 
 def client_options(index: int) -> dict[str, object]:
