@@ -54,7 +54,7 @@ class Costs:
 
     def at(self, values: Sequence[Any]) -> Estimate:
         *sums, sizes = self._evaluate(*values)
-        return Estimate._make([*sums, max(sizes, default=0)])
+        return Estimate._make([*(each / MULTIPLY_ADDS_PER_BYTE for each in sums), max(sizes, default=0)])
 
     def exact(self, true: Estimate) -> float:
         return CALL_BYTES + true.skipping + true.padded + true.inputs
@@ -97,10 +97,10 @@ class Costs:
             if not is_free:
                 work.add_tensors(var for var in node.outputs if var in stored or not _is_pointwise(node))
                 work.add_products(node)
-        sides = [_Sum().add_tensors(side).in_bytes() for side in self._changing]
+        sides = [_Sum().add_tensors(side).summed() for side in self._changing]
         shapes = {(var.tensor.dtype.itemsize, *var.tensor.shape) for var in _changing(self._tensors)}
         return size_function(
-            self._symbols, (skipping.in_bytes(), padded.in_bytes(), *sides, [*map(numel, shapes)])
+            self._symbols, (skipping.summed(), padded.summed(), *sides, [*map(numel, shapes)])
         )
 
 
@@ -123,8 +123,8 @@ class _Sum(collections.Counter[Shape]):
             result = node.arguments.get("grad_output", node.outputs[0])
             self[(*result.tensor.shape, *node.arguments["weight"].tensor.shape[1:])] += 1
 
-    def in_bytes(self) -> Dim:
-        return sum(factor * numel(shape) for shape, factor in self.items()) // MULTIPLY_ADDS_PER_BYTE
+    def summed(self) -> Dim:
+        return sum(factor * numel(shape) for shape, factor in self.items())
 
 
 def batch_symbols(graph: Graph) -> set[sympy.Symbol]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_disc.execution import buckets
@@ -98,8 +98,8 @@ class Policy:
     def choose(self, values: Sequence[Any], queued: Collection[Variant], can_wait: bool) -> Choice:
         """For a call that has no exact executable."""
         exact = self.exact(values)
-        if _exhaustive_scopes and (own := self.own(values)) not in self._loaded:
-            return Choice(self._fit(values).serving, own)
+        if _exhaustive_scopes and ((own := self.own(values)) != exact or self._is_small(values)):
+            return Choice(self._fit(values).serving, None if own in self._loaded else own)
         if (fit := self._fits.get(exact)) is None:
             fit = self._fits[exact] = self._fit(values)
         if self._window_calls == RECENT_CALLS:
@@ -110,8 +110,9 @@ class Policy:
         if fit.missing == exact and not can_wait and not self._is_small(values):
             self._votes[exact] += 1
             return Choice(fit.serving, exact if self._votes[exact] >= HOT_CALLS_IN_ATEN else None)
-        is_coming = not can_wait and queued and self._fit(values, queued).missing is None
-        return Choice(fit.serving, None if is_coming else fit.missing)
+        if queued and not can_wait:
+            return Choice(fit.serving, self._fit(values, queued).missing)
+        return Choice(fit.serving, fit.missing)
 
     def own(self, values: Sequence[Any], others: Iterable[Variant] = ()) -> Variant:
         """The widest executable that suits this call. If it can, it also covers what `others` cover."""
@@ -159,8 +160,8 @@ class Policy:
         self._savings: dict[Variant, float] = collections.defaultdict(float)
         self._high_water: dict[Variant, Variant] = {}
 
-    def _fit(self, values: Sequence[Any], among: Collection[Variant] | None = None) -> _Fit:
-        among = self._loaded if among is None else among
+    def _fit(self, values: Sequence[Any], queued: Collection[Variant] = ()) -> _Fit:
+        among = [*self._loaded, *queued]
         covering = [v for v in among if v.tier != "exact" and buckets.covers(v.limits, values)]
         if self.reach is Reach.UNBOUNDED or not (covering or self.reach is Reach.BUCKET):
             return _Fit(covering[0], None) if covering else _Fit(None, self.own(values))
@@ -243,7 +244,7 @@ def _variant(limits: Iterable[Limit]) -> Variant:
     return Variant("bucket" if any(isinstance(limit, tuple) for limit in limits) else "exact", limits)
 
 
-def _each_range(variant: Variant, values: Sequence[Any], end: Any) -> Variant:
+def _each_range(variant: Variant, values: Sequence[Any], end: Callable[[int], int]) -> Variant:
     """With each range ending where `end` says for its symbol's value."""
     pairs = zip(variant.limits, values, strict=True)
     return _variant((r[0], end(value)) if isinstance(r, tuple) else r for r, value in pairs)

@@ -24,8 +24,7 @@ log = logging.getLogger(__name__)
 
 # The traits whose worth depends on the sizes, the processor and the compiler's release.
 TUNABLE = (
-    Trait.PACKS_RIGHT_OPERAND,
-    Trait.SERIAL_MATVEC,
+    Trait.GENERATED_KERNELS,
     Trait.WINOGRAD,
     Trait.CONVOLUTION_BY_PRODUCTS,
     Trait.DUPLICATES_PRODUCERS,

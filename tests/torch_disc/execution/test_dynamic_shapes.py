@@ -266,6 +266,21 @@ def test_precompile_covers_a_range(dynamic, capsys):
     assert built(change) == 0 and "aten" not in change.tiers
 
 
+def test_precompile_builds_what_any_first_call_would():
+    compiled = torch.compile(lambda x: x.sinh().sum(), backend="disc", dynamic=True)
+    torch_disc.precompile(lambda length: compiled(torch.zeros(length)), length=(9, 24), progress=False)
+    torch._dynamo.reset()
+    with counting() as change:
+        compiled(torch.zeros(10))
+    assert change.tiers == {"bucket": 1} and change.compiles == 0
+
+
+def test_precompile_warns_of_a_graph_that_cannot_be_padded():
+    compiled = torch.compile(lambda x: torch.fft.fft(x).abs(), backend="disc", dynamic=True)
+    with pytest.warns(torch_disc.DiscWarning, match="could not cover"):
+        torch_disc.precompile(lambda length: compiled(torch.zeros(length)), length=(9, 12), progress=False)
+
+
 @pytest.mark.parametrize("sizes", [{}, {"n": (9, 3)}, {"n": 4}, {"n": [-1]}, {"n": (1, 2, 3)}])
 def test_precompile_refuses_bad_ranges(sizes):
     with pytest.raises(torch_disc.ConfigurationError):

@@ -30,8 +30,7 @@ def test_the_faster_form_is_chosen_once(times, monkeypatch, tmp_path):
 
     run(layer, x)
     assert len(races) == 1 and all(0 < seconds < float("inf") for seconds in races[0])
-    weight_on_the_left = "tensor<256x256xf32>, tensor<256x8xf32>" in programs[0].stablehlo
-    assert weight_on_the_left == (times[0] < times[1])
+    assert bool(programs[0].kernels) == (times[0] < times[1])
 
     assert run(layer, x).compiles == 0
     assert len(races) == 1 and programs[1].digest == programs[0].digest
