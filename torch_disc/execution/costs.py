@@ -25,6 +25,7 @@ CALL_BYTES, PADDED_TENSOR_BYTES = 150_000, 50_000  # Python's work for a call, a
 _PRODUCTS = frozenset({"aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"})
 _ATTENTION = "aten._scaled_dot_product_"
 _NORMS = frozenset({"aten.native_layer_norm", "aten._fused_rms_norm", "aten._softmax"})
+_REDUCTIONS = frozenset({"aten.mean", "aten.sum", "aten.amax", "aten.var", "aten.var_mean"})
 
 
 class Estimate(NamedTuple):
@@ -82,20 +83,25 @@ class Costs:
     @functools.cached_property
     def _evaluate(self) -> Any:
         known = set(self._tensors)
-        stored = set(self._body.outputs).union(*(n.inputs for n in self._body.nodes if not _is_pointwise(n)))
+        kernels = {
+            node for node in self._body.nodes if node.name in self._kernel_ops and _may_get_kernel(node)
+        }
+        # XLA fuses a pointwise op into the next. So does the kernel of a norm or a reduction.
+        fusing = {node for node in kernels if node.name in _NORMS | _REDUCTIONS}
+        readers = (node for node in self._body.nodes if not _is_pointwise(node) and node not in fusing)
+        stored = set(self._body.outputs).union(*(node.inputs for node in readers))
         skipping, padded = _Sum(), _Sum()
-        from_products: set[Var] = set()
+        from_kernels: set[Var] = set()
         for node in self._body.nodes:
             if not known.issuperset(node.inputs + node.outputs):
                 continue
-            has_kernel = node.name in self._kernel_ops and _may_get_kernel(node)
             is_free = node.is_view or node.name == "aten.clone"
-            is_epilogue = (is_free or _is_pointwise(node)) and not from_products.isdisjoint(node.inputs)
-            if is_epilogue or (has_kernel and node.name in _PRODUCTS):
-                from_products.update(node.outputs)
-            work = skipping if has_kernel or is_epilogue else padded
+            is_epilogue = (is_free or _is_pointwise(node)) and not from_kernels.isdisjoint(node.inputs)
+            if is_epilogue or (node in kernels and not node.name.startswith(_ATTENTION)):
+                from_kernels.update(node.outputs)
+            work = skipping if node in kernels or is_epilogue else padded
             if not is_free:
-                work.add_tensors(var for var in node.outputs if var in stored or not _is_pointwise(node))
+                work.add_tensors((var for var in node.outputs if var in stored or not _is_pointwise(node)), 2)
                 work.add_products(node)
         sides = [_Sum().add_tensors(side).summed() for side in self._changing]
         shapes = {(var.tensor.dtype.itemsize, *var.tensor.shape) for var in _changing(self._tensors)}
@@ -107,9 +113,10 @@ class Costs:
 class _Sum(collections.Counter[Shape]):
     """Multiply-adds, as factors by shape: sympy is too slow to add them up node by node."""
 
-    def add_tensors(self, tensors: Iterable[Var]) -> _Sum:
+    def add_tensors(self, tensors: Iterable[Var], passes: int = 1) -> _Sum:
+        """A result takes two passes: one writes it, into fresh pages, and one reads it."""
         for var in tensors:
-            self[var.tensor.shape] += var.tensor.dtype.itemsize * MULTIPLY_ADDS_PER_BYTE
+            self[var.tensor.shape] += passes * var.tensor.dtype.itemsize * MULTIPLY_ADDS_PER_BYTE
         return self
 
     def add_products(self, node: Node) -> None:
@@ -146,5 +153,8 @@ def _may_get_kernel(node: Node) -> bool:
     """A kernel takes its count of rows at run time, and is built for their width."""
     if node.name in _PRODUCTS:
         return is_static(*list(leaves(node.args, Var))[-1].tensor.shape[-2:])
+    if node.name in _REDUCTIONS:
+        axes, shape = node.arguments.get("dim"), node.inputs[0].tensor.shape
+        return list(axes or ()) in ([-1], [len(shape) - 1]) and is_static(*shape[-1:])
     is_known = node.name in _NORMS or node.name.startswith(_ATTENTION)
     return is_known and is_static(*node.inputs[0].tensor.shape[-1:])

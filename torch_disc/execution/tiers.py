@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_disc.execution import buckets
@@ -122,10 +122,12 @@ class Policy:
             return self.exact(values)
         if self._is_wide(true):
             wide = self._wide(values)
-            halved = _each_range(wide, values, lambda value: max(buckets.power_of_two(value), 8))
-            for variant in (_joined(wide, others), wide, halved):
-                if variant.tier == "bucket" and self._is_tolerable(variant, values, true):
+            for variant in (_joined(wide, others), wide):
+                if self._is_tolerable(variant, values, true):
                     return variant
+            while (halved := _halved(wide, values)) != wide:
+                if self._is_tolerable(wide := halved, values, true, NEGLIGIBLE):
+                    return wide
         return self._narrow(values)
 
     def note_loaded(self, variants: Collection[Variant]) -> None:
@@ -188,7 +190,7 @@ class Policy:
         if self.reach is Reach.BUCKET and self._costs.grows_with_sizes:
             mark = self._high_water.get(fit.serving)
             if mark is None or not buckets.covers(mark.limits, values):
-                snug = _each_range(fit.serving, values, lambda value: buckets.bucket(value)[1])
+                snug = _snug(fit.serving, values)
                 mark = self._high_water[fit.serving] = _joined(snug, [mark] if mark else [])
             savings.setdefault(mark, fit.cost - self._cost(mark, values, fit.true))
         for variant, saving in savings.items():
@@ -220,10 +222,12 @@ class Policy:
     def _is_wide(self, true: Estimate) -> bool:
         return true.skipping > true.padded and self._costs.grows_with_sizes
 
-    def _is_tolerable(self, variant: Variant, values: Sequence[Any], true: Estimate) -> bool:
+    def _is_tolerable(
+        self, variant: Variant, values: Sequence[Any], true: Estimate, slowdown: float = TOLERATED
+    ) -> bool:
         bounds = self._at_bounds(variant, values)
         is_roomy = bounds.largest <= max(ROOMY_BYTES, 4 * true.largest)
-        return is_roomy and self._costs.bucket(true, bounds) <= TOLERATED * self._costs.bucket(true, true)
+        return is_roomy and self._costs.bucket(true, bounds) <= slowdown * self._costs.bucket(true, true)
 
     def _cost(self, variant: Variant, values: Sequence[Any], true: Estimate) -> float:
         if variant.tier == "exact":
@@ -244,10 +248,18 @@ def _variant(limits: Iterable[Limit]) -> Variant:
     return Variant("bucket" if any(isinstance(limit, tuple) for limit in limits) else "exact", limits)
 
 
-def _each_range(variant: Variant, values: Sequence[Any], end: Callable[[int], int]) -> Variant:
-    """With each range ending where `end` says for its symbol's value."""
+def _halved(variant: Variant, values: Sequence[Any]) -> Variant:
+    """With each range halved that then still holds its symbol's value."""
     pairs = zip(variant.limits, values, strict=True)
-    return _variant((r[0], end(value)) if isinstance(r, tuple) else r for r, value in pairs)
+    return _variant(
+        (r[0], r[1] // 2) if isinstance(r, tuple) and r[1] >= max(2 * n, 16) else r for r, n in pairs
+    )
+
+
+def _snug(variant: Variant, values: Sequence[Any]) -> Variant:
+    """With each range ending where the narrow bucket of its symbol's value does."""
+    pairs = zip(variant.limits, values, strict=True)
+    return _variant((r[0], buckets.bucket(n)[1]) if isinstance(r, tuple) else r for r, n in pairs)
 
 
 def _joined(variant: Variant, others: Iterable[Variant]) -> Variant:

@@ -79,15 +79,15 @@ def test_a_large_input_is_never_copied_into_a_bucket(monkeypatch):
 
 
 class Encoder(nn.Module):
-    def __init__(self, width=384, heads=12):
+    def __init__(self, width=384, heads=12, layers=6):
         super().__init__()
-        self.tokens, self.heads = nn.Embedding(10, width), heads
+        self.tokens, self.heads, self.layers = nn.Embedding(10, width), heads, layers
         self.mix, self.up = nn.Linear(width, 3 * width), nn.Linear(width, 4 * width)
         self.down, self.norm = nn.Linear(4 * width, width), nn.LayerNorm(width)
 
     def forward(self, ids):
         x = self.tokens(ids)
-        for _ in range(6):
+        for _ in range(self.layers):
             q, k, v = self.mix(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
             x = self.norm(x + nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
             x = self.norm(x + self.down(nn.functional.gelu(self.up(x))))
@@ -140,6 +140,21 @@ def test_a_closer_fit_is_built_only_where_it_pays(encoder):
     sizes = random.Random(0)
     limits, missed = simulate(encoder, [(8, 100), *((3, sizes.randint(20, 60)) for _ in range(1000))])
     assert ((2, 3), (2, 64)) in limits and len(limits) <= 3 and missed == 1
+
+
+def test_a_call_too_small_for_a_wide_bucket_halves_it(encoder):
+    (limits,), _ = simulate(encoder, [(2, 5), (3, 20), (8, 30)])
+    assert limits[0][1] < 32 and limits[1][1] == 8 * limits[0][1]
+
+
+def test_a_wide_bucket_computes_the_true_sizes_alone():
+    model = Encoder(width=128, heads=2, layers=2).requires_grad_(False)
+    compiled = compile_whole(model, dynamic=True)
+    with counting() as change:
+        for shape in [(12, 100), (5, 256), (7, 201), (32, 40)]:
+            ids = torch.randint(10, shape)
+            assert_same(compiled(ids), model(ids), **LOOSE)
+    assert change.tiers == {"bucket": 4} and built(change) == 1
 
 
 def test_without_its_kernels_a_region_takes_narrow_buckets(encoder):
