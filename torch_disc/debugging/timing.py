@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch_disc.debugging.findings import PartReport, SourceOp
@@ -58,7 +58,8 @@ def time_parts(region: Region, loaded: Loaded, inputs: Sequence[Any]) -> tuple[P
         )
         return tuple(dict.fromkeys(found))
 
-    kinds = {name: module.kind(name) for name in seconds.keys() & module.instructions.keys()}
+    kernels = {kernel.name for kernel in program.kernels}
+    kinds = {name: module.kind(name, kernels) for name in seconds.keys() & module.instructions.keys()}
     parts = [PartReport(name, kind, seconds[name], source_ops(name)) for name, kind in kinds.items() if kind]
     return tuple(sorted(parts, key=lambda part: -part.seconds))
 
@@ -76,9 +77,12 @@ class _Module:
         frames = re.findall(r"^(\d+) {file_location_id=(\d+)", text, re.MULTILINE)
         self.frames = {number: locations[location] for number, location in frames}
 
-    def kind(self, name: str) -> str | None:
-        opcode = self.instructions[name]["opcode"]
-        return None if opcode in _CONTAINERS else "kernel" if opcode == "custom-call" else "fusion"
+    def kind(self, name: str, kernels: Collection[str]) -> str | None:
+        instruction = self.instructions[name]
+        if instruction["opcode"] in _CONTAINERS:
+            return None
+        target = re.search(r'custom_call_target="([^"]*)"', instruction[0])
+        return "kernel" if target and target[1] in kernels else "fusion"
 
     def frames_of(self, name: str) -> set[tuple[str | None, int]]:
         line = self.instructions[name][0]

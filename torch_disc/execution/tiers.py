@@ -128,6 +128,8 @@ class Policy:
             while (halved := _halved(wide, values)) != wide:
                 if self._is_tolerable(wide := halved, values, true, NEGLIGIBLE):
                     return wide
+            if self._is_tolerable(wide, values, true):
+                return wide
         return self._narrow(values)
 
     def note_loaded(self, variants: Collection[Variant]) -> None:

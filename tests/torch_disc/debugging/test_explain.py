@@ -163,6 +163,19 @@ def test_each_fusion_is_timed_and_traced_to_the_lines_of_today():
     assert executable.source == "memory" and total.eq(2).all()
 
 
+def test_it_names_the_ops_that_got_a_kernel():
+    def f(x):
+        return (x @ x).relu().topk(2).values
+
+    for kernels in (True, False):
+        compiled = torch.compile(f, backend="disc", options={"kernels": kernels})
+        report = torch_disc.explain(compiled, torch.randn(128, 128))
+        (executable,) = report.regions[0].executables
+        timed = {op.op for part in executable.parts if part.kind == "kernel" for op in part.ops}
+        assert timed == ({"aten.mm"} if kernels else set())
+        assert ("aten.mm" in executable.kernels) == ("kernels  aten.mm" in str(report)) == kernels
+
+
 def test_errors_reach_the_caller():
     with pytest.raises(torch_disc.ConfigurationError, match="not a Tensor"):
         torch_disc.explain(torch.ones(2))

@@ -142,9 +142,9 @@ def test_a_closer_fit_is_built_only_where_it_pays(encoder):
     assert ((2, 3), (2, 64)) in limits and len(limits) <= 3 and missed == 1
 
 
-def test_a_call_too_small_for_a_wide_bucket_halves_it(encoder):
-    (limits,), _ = simulate(encoder, [(2, 5), (3, 20), (8, 30)])
-    assert limits[0][1] < 32 and limits[1][1] == 8 * limits[0][1]
+def test_small_calls_halve_a_bucket_that_would_take_too_much_memory(encoder, monkeypatch):
+    monkeypatch.setattr(tiers, "ROOMY_BYTES", 8 << 20)
+    assert simulate(encoder, [(2, 5), (3, 20), (8, 30)]) == ([((2, 8), (2, 64))], 1)
 
 
 def test_a_wide_bucket_computes_the_true_sizes_alone():
