@@ -16,14 +16,10 @@ class Trait(enum.StrEnum):
     DEFERS_RESULTS = enum.auto()
     # It fuses a producer into a reduction only if no reduced axis is longer than 32.
     FUSES_SHORT_REDUCTIONS = enum.auto()
-    # A product copies its right operand on every call.
-    PACKS_RIGHT_OPERAND = enum.auto()
     # It multiplies bfloat16 matrices without a widened copy.
     BFLOAT16_DOT = enum.auto()
     # It multiplies every half type as it is, and accumulates in float32.
     HALF_PRODUCTS = enum.auto()
-    # A matrix-vector product runs on one core, and a batch of them on several.
-    SERIAL_MATVEC = enum.auto()
     # With open sizes, it takes only matrices and stacks of them.
     MATRIX_DOTS = enum.auto()
     # Matrix products beat its own convolution.
