@@ -20,6 +20,7 @@ from torch_disc.lowering.ir.graph import Graph, TensorType, Var
 from torch_disc.lowering.ir.shapes import Size, inverse
 from torch_disc.lowering.kernels.selection import use_kernels
 from torch_disc.specs import Capabilities, Program, TensorSpec
+from torch_disc.traits import Trait
 
 
 def lower(
@@ -69,9 +70,10 @@ def lower(
                 results.append(b.failure)
                 kinds.append("device")
             b.emit_many("func.return", results, [])
-            returned = [x.ir.type for x in results]
-            if b.takes_kernels:
-                use_kernels(b)
+            targets = {i: stored[j] for i, j in overwrites if graph.outputs[i] not in graph.undone}
+            written = use_kernels(b, targets) if b.takes_kernels else []
+            returned = [x.type for x in block.operations[len(block.operations) - 1].operands]
+            donated = _donated(b, graph, [(i, j) for i, j in overwrites if i not in written], bool(written))
 
         signature = ir.FunctionType.get([x.ir.type for x in stored], returned)
         main.attributes["sym_name"] = ir.StringAttr.get("main")
@@ -79,8 +81,8 @@ def lower(
         if memory:
             attributes = [ir.DictAttr.get({"mhlo.memory_kind": ir.StringAttr.get(kind)}) for kind in kinds]
             main.attributes["res_attrs"] = ir.ArrayAttr.get(attributes)
-        if overwrites:
-            main.attributes["arg_attrs"] = _aliases(overwrites, len(stored))
+        if donated:
+            main.attributes["arg_attrs"] = _aliases(donated, len(stored))
         try:
             module.operation.verify()
         except ir.MLIRError as error:
@@ -94,7 +96,8 @@ def lower(
             outputs=tuple(_spec(b, t, device, kind) for t, kind in zip(outputs, kinds, strict=True)),
             scalars=tuple(symbol.name for symbol in passed),
             checks=tuple(b.checks),
-            overwrites=tuple(overwrites),
+            overwrites=(*donated, *((i, j) for i, j in overwrites if i in written)),
+            written_by_kernels=tuple(written),
             kernels=tuple(dict.fromkeys(call.spec for call in calls)),
             kernel_ops=tuple(where.partition(" ")[0] for call in calls for where in call.serves if where),
         )
@@ -103,6 +106,14 @@ def lower(
 def _overwrites(graph: Graph) -> list[tuple[int, int]]:
     outputs, inputs = ({var: i for i, var in enumerate(side)} for side in (graph.outputs, graph.inputs))
     return [(outputs[new], inputs[old]) for new, old in graph.overwrites]
+
+
+def _donated(
+    b: Builder, graph: Graph, left: list[tuple[int, int]], has_written: bool
+) -> list[tuple[int, int]]:
+    """What the compiler writes in place. If kernels leave it only counters, those are cheaper to copy."""
+    are_counters = has_written and all(graph.outputs[i].tensor.rank == 0 for i, _ in left)
+    return left if Trait.OVERWRITES_INPUTS in b.capabilities.traits and not are_counters else []
 
 
 def _aliases(overwrites: list[tuple[int, int]], input_count: int) -> ir.Attribute:

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_disc
+from torch_disc.kernel_specs import from_spec
 from torch_disc.lowering.frontend.importer import import_graph
 from torch_disc.lowering.hlo.builder import Sizes
 from torch_disc.lowering.ir.boundary import row_major
@@ -51,7 +52,7 @@ def _word(address):
     return ctypes.c_int64.from_address(address)
 
 
-def _buffers(frame, side):
+def buffers_of(frame, side):
     """The address of each XLA_FFI_Buffer's data pointer, and its size in bytes."""
     count, table = (
         _word(frame + ffi.OFFSETS["CallFrame"][f"{side}.{name}"]).value for name in ("size", side)
@@ -62,7 +63,7 @@ def _buffers(frame, side):
 
 
 @contextlib.contextmanager
-def _before_a_protected_page(pointer, size, is_result):
+def _before_a_protected_page(pointer, size, is_result, is_updated):
     length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     with mmap.mmap(-1, length + 2 * mmap.PAGESIZE) as memory:
         first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + mmap.PAGESIZE
@@ -70,26 +71,31 @@ def _before_a_protected_page(pointer, size, is_result):
         home, moved = _word(pointer).value, first + length - size
         if not is_result:
             ctypes.memmove(moved, home, size)
+        if not (is_result or is_updated):
             _libc.mprotect(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.PROT_READ)
         for page in (first - mmap.PAGESIZE, first + length):
             assert _libc.mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
         _word(pointer).value = moved
         yield
         _word(pointer).value = home
-        if is_result:
+        if is_result or is_updated:
             ctypes.memmove(home, moved, size)
 
 
-def guarded(run):
+def updated_buffers(spec):
+    """The operands that a kernel writes over."""
+    stores = from_spec(spec).formula.stores if spec.kind == "Elementwise" else ()
+    return {store.access.buffer for store in stores}
+
+
+def guarded(run, updated=()):
     """A handler that moves every buffer, and calls `run` on the frame."""
 
     def handle(frame):
-        if _word(frame + ffi.OFFSETS["CallFrame"]["extension_start"]).value:
-            return run(frame)
         with contextlib.ExitStack() as stack:
             for side in ("args", "rets"):
-                for pointer, size in list(_buffers(frame, side)):
-                    stack.enter_context(_before_a_protected_page(pointer, size, side == "rets"))
+                for i, (pointer, size) in enumerate(list(buffers_of(frame, side))):
+                    stack.enter_context(_before_a_protected_page(pointer, size, side == "rets", i in updated))
             return run(frame)
 
     return handle
@@ -98,10 +104,17 @@ def guarded(run):
 @functools.cache
 def target_for(spec, processor):
     """The name of a guarded copy of a kernel."""
+    return registered(spec, processor, lambda run: guarded(run, updated_buffers(spec)))
+
+
+def registered(spec, processor, wrap):
+    """The name of a handler that `wrap` makes out of the kernel's own."""
     loader.load({team.RUN: _team_code()})
     name = f"{spec.name}_{next(_numbers)}"
     code = generator.generate(dataclasses.replace(spec, name=name), on_host(processor))
-    _handlers.append(_HANDLER(guarded(_HANDLER(loader.link(name, code)))))
+    run = _HANDLER(loader.link(name, code))
+    wrapped, query = wrap(run), ffi.OFFSETS["CallFrame"]["extension_start"]
+    _handlers.append(_HANDLER(lambda frame: (run if _word(frame + query).value else wrapped)(frame)))
     pjrt.register_cpu_handler(name, ctypes.cast(_handlers[-1], ctypes.c_void_p).value)
     return name
 
@@ -124,12 +137,16 @@ def at_any_size():
         yield
 
 
-def program_of(function, *inputs):
+def program_of(function, *inputs, overwrites=0):
+    """That many of the first results replace the first inputs."""
+
     def flat(*arguments):
         return tuple(tree_leaves(function(*arguments)))
 
     traced = make_fx(flat, decompositions(), tracing_mode="fake")(*inputs)
     graph = row_major(import_graph(traced))
+    pairs = tuple(zip(graph.outputs[:overwrites], graph.inputs, strict=False))
+    graph = dataclasses.replace(graph, overwrites=pairs)
     with at_any_size():
         return lower(graph, Sizes(), Cpu.compilers["xla"], CPU)
 
@@ -157,7 +174,9 @@ def assert_kernels(processor, function, *inputs, calls, tolerance=None, referenc
     assert sorted(made) == sorted(calls) if isinstance(calls, list) else calls <= set(made)
     wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
     wanted = tree_leaves((reference or function)(*wide))
-    for got, want in zip(run_on(processor, program, *inputs), wanted, strict=True):
+    results = run_on(processor, program, *inputs)
+    assert not program.checks or results.pop() == 0
+    for got, want in zip(results, wanted, strict=True):
         if not want.is_floating_point():
             assert torch.equal(got, want)
             continue

@@ -1,7 +1,6 @@
 """Helpers that tests share."""
 
 import contextlib
-import dataclasses
 
 import pytest
 import torch
@@ -100,13 +99,6 @@ def assert_same_error(function, good, bad):
     with counting() as change:
         assert_same(compiled(*cloned(good)), function(*cloned(good)))
     assert change.executions > 0, "nothing ran in compiled code"
-
-
-def swap_trait(monkeypatch, old, new):
-    """Have XLA on the CPU take a path that belongs to other releases of jaxlib."""
-    compilers = torch_disc.get_accelerator("cpu").compilers
-    traits = compilers["xla"].traits - {old} | {new}
-    monkeypatch.setitem(compilers, "xla", dataclasses.replace(compilers["xla"], traits=traits))
 
 
 def poisoned_buffer(spec, shape):

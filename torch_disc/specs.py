@@ -67,6 +67,8 @@ class Program:
     overwrites: tuple[tuple[int, int], ...] = ()
     kernels: tuple[KernelSpec, ...] = ()  # each once, however often the module calls it
     kernel_ops: tuple[str, ...] = ()  # the op, such as "aten.mm", behind each of those calls
+    # The outputs in `overwrites` that need no donation. The module returns a meaningless byte for each.
+    written_by_kernels: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

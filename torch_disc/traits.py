@@ -42,8 +42,6 @@ class Trait(enum.StrEnum):
     WIDENS_BFLOAT16 = enum.auto()
     # It can write a result over an input.
     OVERWRITES_INPUTS = enum.auto()
-    # It cannot, so a large update is cut into pieces that stay in the cache.
-    UPDATES_IN_PIECES = enum.auto()
     # ATen's casts from float to integer overflow as x86's do.
     X86_CASTS = enum.auto()
     # ATen asserts on the device that an index is in range, and the host does not wait.

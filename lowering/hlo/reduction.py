@@ -62,7 +62,8 @@ def reduce_many(
     operands = [transpose(x, order) for x in operands]
     places = sorted(order.index(axis) for axis in axes)
     is_kernel = b.takes_kernels and combine in (add, maximum, minimum)
-    is_kernel = is_kernel and reduces_lines(operands[0].dtype, b.stored_shape(operands[0].shape), places)
+    reduction = operands[0].dtype, b.stored_shape(operands[0].shape), places
+    is_kernel = is_kernel and (reduces_lines(*reduction) or reduces_columns(*reduction))
     if len(operands) == 1 and not is_kernel:
         operands = [_first_stage(operands[0], starts[0], body, places)]
     left = [axis for axis in order if axis not in axes]
@@ -82,6 +83,14 @@ def reduces_lines(dtype: torch.dtype, shape: Sequence[Dim], axes: Sequence[int])
     is_last = list(axes) == list(range(len(shape) - len(axes), len(shape)))
     columns = numel(shape[axis] for axis in axes)
     return dtype == torch.float32 and is_last and 16 <= columns <= 1 << 18 and numel(shape) >= 1 << 11
+
+
+def reduces_columns(dtype: torch.dtype, shape: Sequence[Dim], axes: Sequence[int]) -> bool:
+    """Whether a generated kernel takes this sum or extreme over neighbouring axes, which others follow."""
+    if dtype != torch.float32 or not axes or axes[-1] - axes[0] >= len(axes):
+        return False
+    lines, columns = numel(shape[axis] for axis in axes), numel(shape[axes[-1] + 1 :])
+    return lines > SHORT and columns >= 16 and numel(shape) >= 1 << 16
 
 
 def is_staged(x: Value, axes: Sequence[int]) -> bool:

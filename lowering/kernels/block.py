@@ -10,7 +10,7 @@ from torch_disc.lowering.hlo.record import Operation, Tensor
 
 class Block:
     def __init__(self, b: Builder) -> None:
-        self.b, self._return = b, b.operations[-1]
+        self.b, self.returned = b, b.operations[-1]
         self.operations = list(b.operations)  # each after those that it reads
         self.removed: set[Operation] = set()
         for op in b.operations:
@@ -21,7 +21,7 @@ class Block:
         pending = list(candidates)
         while pending:
             op = pending.pop()
-            if op is not self._return and op not in self.removed and not any(x.users for x in op.results):
+            if op is not self.returned and op not in self.removed and not any(x.users for x in op.results):
                 self._remove(op)
                 pending += [x.producer for x in op.operands if x.producer]
         self.operations = [op for op in self.operations if op not in self.removed]
@@ -52,6 +52,18 @@ class Block:
             after.users, before.users = after.users + before.users, []
         self._remove_unused(x.producer for op in old for x in op.operands if x.producer)
 
+    def return_instead(self, new: Sequence[Operation], results: Mapping[int, Value]) -> None:
+        """Put `new` last, and return its values in these places."""
+        self.operations[-1:-1] = new
+        for op in new:
+            _link(op)
+        old = [self.returned.operands[i] for i in results]
+        for (i, value), before in zip(results.items(), old, strict=True):
+            self.returned.ir.operands[i], self.returned.operands[i] = value.ir, self.b.tensor(value)
+            self.returned.operands[i].users.append(self.returned)
+            before.users.remove(self.returned)
+        self._remove_unused(x.producer for x in old if x.producer)
+
     def finish(self) -> None:
         """Make the module's text agree."""
         if calls := [op for op in self.operations if op in self.b.kernel_calls]:
@@ -65,8 +77,8 @@ class Block:
             for x in op.operands:  # a size or a constant may have been made elsewhere
                 if x.producer:
                     place(x.producer)
-            if op is not self._return:
-                op.ir.move_before(self._return.ir)
+            if op is not self.returned:
+                op.ir.move_before(self.returned.ir)
 
         for op in self.operations:
             place(op)

@@ -22,6 +22,8 @@ MOST_MEMBERS, MOST_OPERANDS = 256, 40
 LONGEST_INLINED = 48
 _COSTLY = {"exponential", "log", "logistic", "tanh", "erf", "divide", "sqrt", "rsqrt"}
 
+Finish = Callable[[Sequence[Value]], dict[Tensor, Value]]
+
 
 def seed(name: str, operands: Sequence[Value], shape: Sequence[Dim], **attributes: Any) -> Value:
     """Stands for a kernel's float32 result until selection, which then knows what follows it."""
@@ -107,12 +109,13 @@ class Group:
         axes = memory.batches, memory.lines
         return self.call.write(x.dtype, x.true_shape, axes, has_columns) if is_new else None
 
-    def replace(self, description: Description, work: int) -> None:
+    def replace(self, description: Description, work: int, finish: Finish | None = None) -> None:
+        """`finish` makes the members' results out of the call's, if those were not asked for by `store`."""
         b = self.block.b
         count, serves = len(b.operations), list(dict.fromkeys(op.where for op in self.members))
         with self.seed.ir.location:
             values = self.call.emit(description, work, serves)
-            results = {x: values[i] for x, i in self._results.items()}
+            results = finish(values) if finish else {x: values[i] for x, i in self._results.items()}
             for x, value in results.items():
                 if b.stored_shape(value.shape) != x.shape:
                     results[x] = b.emit("reshape", [value], x.dtype, x.true_shape)

@@ -29,7 +29,7 @@ def _shape(op: Operation) -> tuple[int, int] | None:
     return (lines, x.numel // lines) if reduces_lines(x.dtype, x.shape, op.attributes["dimensions"]) else None
 
 
-def _ancestors(x: Tensor) -> set[Tensor]:
+def ancestors(x: Tensor) -> set[Tensor]:
     found = newest = {x}
     for _ in range(KINSHIP):
         newest = {y for t in newest if t.producer and is_elementwise(t.producer) for y in t.producer.operands}
@@ -40,14 +40,14 @@ def _ancestors(x: Tensor) -> set[Tensor]:
 def use_lines(block: Block, seed: Operation) -> None:
     if (shape := _shape(seed)) is None:
         return
-    group, (lines, columns), kin = Group(block, seed), shape, _ancestors(seed.operands[0])
+    group, (lines, columns), kin = Group(block, seed), shape, ancestors(seed.operands[0])
     line_shape = seed.results[0].true_shape
 
     def admits(op: Operation) -> bool:
         is_next = any(map(group.holds, op.operands))
         if op.name == "reduce":
             is_alike = _shape(op) == shape and op.results[0].true_shape == line_shape
-            return is_alike and (is_next or not kin.isdisjoint(_ancestors(op.operands[0])))
+            return is_alike and (is_next or not kin.isdisjoint(ancestors(op.operands[0])))
         if (
             is_next
             and op.name == "broadcast_in_dim"

@@ -62,11 +62,6 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-def _through_moments(grad: Value, normal: Value, axes: Sequence[int]) -> Value:
-    """The gradient of `normal`, less what its mean and variance take back."""
-    return grad - _mean(grad, axes) - normal * _mean(grad * normal, axes)
-
-
 @lowers(aten.native_layer_norm.default, widen=True)
 def layer_norm(
     x: Value, normalized_shape: list[Dim], weight: Value | None, bias: Value | None, eps: Scalar
@@ -87,9 +82,10 @@ def layer_norm_backward(
     axes = range(len(rows), x.rank)
     kept = (*x.shape[: len(rows)], *[1] * len(axes))
     mean, scale = hlo.reshape(mean, kept), hlo.reshape(scale, kept)
-    normal = (x - mean) * scale
-    of_input = _through_moments(_affine(grad, weight, None), normal, axes) * scale
-    return [of_input, hlo.sum(grad * normal, rows), hlo.sum(grad, rows)]
+    normal, of_normal = (x - mean) * scale, _affine(grad, weight, None)
+    of_input = (of_normal - _mean(of_normal, axes) - normal * _mean(of_normal * normal, axes)) * scale
+    # Normalized again, or it would be stored for the second pass.
+    return [of_input, hlo.sum(grad * ((x - mean) * scale), rows), hlo.sum(grad, rows)]
 
 
 def _by_channel(x: Value, vector: Value) -> Value:
@@ -163,7 +159,10 @@ def batch_norm_backward(
     axes = [0, *range(2, x.rank)]
     mean, scale = (save_mean, save_invstd) if train else (running_mean, hlo.rsqrt(running_var + eps))
     mean, scale = _by_channel(x, mean), _by_channel(x, scale)
-    normal = (x - mean) * scale
-    of_normal = _through_moments(grad, normal, axes) if train else grad
-    of_input = of_normal * (scale if weight is None else scale * _by_channel(x, weight))
-    return [of_input, hlo.sum(grad * normal, axes), hlo.sum(grad, axes)]
+    of_bias = hlo.sum(grad, axes, keepdim=True)
+    of_weight = hlo.sum(grad * (x - mean), axes, keepdim=True) * scale
+    if train:  # less what the mean and the variance take back
+        count = numel(x.shape[axis] for axis in axes)
+        grad = grad - of_bias / count - (x - mean) * (of_weight * scale / count)
+    of_input = grad * (scale if weight is None else scale * _by_channel(x, weight))
+    return [of_input, hlo.squeeze(of_weight, axes), hlo.squeeze(of_bias, axes)]

@@ -44,7 +44,7 @@ XLA_TRAITS = frozenset(
         *([Trait.GENERATED_KERNELS] if host_processor() else []),
         Trait.SLOW_SORT,
         # From 0.12, jaxlib has no way to let XLA write to memory that it does not own.
-        Trait.OVERWRITES_INPUTS if jaxlib.version.__version_info__ < (0, 12) else Trait.UPDATES_IN_PIECES,
+        *([Trait.OVERWRITES_INPUTS] if jaxlib.version.__version_info__ < (0, 12) else []),
         *([Trait.X86_CASTS] if platform.machine() in ("x86_64", "AMD64") else []),
     }
 )
@@ -71,7 +71,7 @@ IREE_CAPABILITIES = Capabilities(
             Feature.FULL_RANGE_MATH,
         }  # lowering.hlo works around these
     ),
-    traits=frozenset({Trait.MATRIX_DOTS, Trait.UPDATES_IN_PIECES}),
+    traits=frozenset({Trait.MATRIX_DOTS}),
 )
 
 

@@ -13,11 +13,14 @@ from torch_disc.runtime.kernels import team
 from torch_disc.runtime.kernels.attention import write_attention
 from torch_disc.runtime.kernels.attention_gradients import write_attention_gradients
 from torch_disc.runtime.kernels.code import Module
+from torch_disc.runtime.kernels.columns import write_columns
 from torch_disc.runtime.kernels.convolution import depthwise, winograd
+from torch_disc.runtime.kernels.elementwise import write_elementwise
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.lines import write_lines
 from torch_disc.runtime.kernels.processors import Processor
 from torch_disc.runtime.kernels.products import write_product
+from torch_disc.runtime.kernels.scatter import write_scatter
 from torch_disc.runtime.kernels.swaps import write_row_swap
 from torch_disc.specs import KernelSpec
 
@@ -33,6 +36,9 @@ WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Attention": write_attention,
     "RowSwap": write_row_swap,
     "AttentionGradients": write_attention_gradients,
+    "Columns": write_columns,
+    "Elementwise": write_elementwise,
+    "Scatter": write_scatter,
 }
 
 

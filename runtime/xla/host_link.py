@@ -87,12 +87,20 @@ class HostLink(Link):
 
     def on_tensors(self, run: Run, program: Program) -> TensorFunction:
         tables = [self._table(array_type(spec)) for spec in program.inputs]
-        loans = {i: (j, _Loans(self.device, program.inputs[j])) for i, j in program.overwrites}
+        targets = dict(program.overwrites)
+        written = {i: targets.pop(i) for i in program.written_by_kernels}
+        loans = {i: (j, _Loans(self.device, program.inputs[j])) for i, j in targets.items()}
         for j, table in loans.values():
             tables[j] = table
 
         receivers = list(map(_receiver, program.outputs))
         sizes, lent = list(map(_bytes, program.inputs)), {j for _, j in program.overwrites}
+
+        def receive(inputs: Sequence[torch.Tensor], i: int, result: pjrt.Buffer) -> torch.Tensor:
+            if i in written:
+                result.block_until_ready()
+                return inputs[written[i]]
+            return loan[1].settle(inputs[loan[0]], result) if (loan := loans.get(i)) else receivers[i](result)
 
         def execute(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             # Dynamo does not guard against inputs that share memory. The write-back takes a copy home.
@@ -105,12 +113,9 @@ class HostLink(Link):
                 inputs = aligned(inputs, pjrt.HOST_ALIGNMENT)
                 buffers = list(map(operator.getitem, tables, map(_address, inputs)))
             # Receiving a result waits for it, so `inputs` outlives the run.
-            if not loans:
+            if not lent:
                 return list(map(operator.call, receivers, run(buffers)))
-            return [
-                loan[1].settle(inputs[loan[0]], result) if (loan := loans.get(i)) else receivers[i](result)
-                for i, result in enumerate(run(buffers))
-            ]
+            return [receive(inputs, i, result) for i, result in enumerate(run(buffers))]
 
         return execute
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torch_disc.kernel_specs import Access, Extent, Number, described
+from torch_disc.kernel_specs import Access, Extent, Formula, Number, Term, described
 
 
 @described
@@ -30,3 +30,51 @@ class AttentionGradients:
     of_query: Access  # in float32, since it holds the sum so far
     of_key: Access
     of_value: Access
+
+
+@described
+@dataclass(frozen=True)
+class Columns:
+    """Reductions over the lines of each batch. A store gets a line of totals for each part of those."""
+
+    batches: Number
+    lines: Number
+    part: Number  # lines
+    run: Number  # lines that are reduced apart first, which bounds a sum's error
+    columns: int
+    formula: Formula  # every stored term is a Reduce, and no other is
+
+
+@described
+@dataclass(frozen=True)
+class Elementwise:
+    """A formula for one line of any length. A store may write over the operand elements that it has read."""
+
+    count: Number
+    formula: Formula
+
+
+@described
+@dataclass(frozen=True)
+class Lookup:
+    """Line n is the table's line at position n, clamped."""
+
+    positions: Access  # int32 or int64, side by side
+    table: Access
+    length: Number  # of the table
+
+
+@described
+@dataclass(frozen=True)
+class Scatter:
+    """Merges line n of the updates into the result's line at position n, in order. A bad one is dropped."""
+
+    op: str  # one of REDUCTIONS
+    length: Number  # of the result
+    count: Number  # of the updates
+    columns: int
+    positions: Access
+    start: tuple[Term, ...]  # the last is what the result holds at first
+    lookups: tuple[Lookup, ...]  # the updates' Computed terms
+    updates: tuple[Term, ...]
+    result: Access

@@ -15,7 +15,6 @@ from torch_disc.lowering.ir.shapes import Size, symbols_of
 from torch_disc.lowering.registry import why_unsupported
 from torch_disc.planning.mutation.in_place import written_by
 from torch_disc.planning.mutation.overwrites import overwrites, undone
-from torch_disc.planning.mutation.updates import PIECE_BYTES, written_bytes
 from torch_disc.planning.placement import Decision, Kind, Site
 from torch_disc.runtime.memory import MemoryKind
 from torch_disc.traits import Trait
@@ -38,7 +37,6 @@ class _Scheduler:
         self.group: _Group | None = None
         self.waiting: list[Node] = []
         self.unready: set[Any] = set()  # the Vars and symbols that waiting steps define or write
-        self.unwritten = 0  # bytes that waiting steps will copy back
         self.aten_views: set[Node] = set()
 
     def add(self, node: Node) -> None:
@@ -77,9 +75,8 @@ class _Scheduler:
         nodes = self._with_views(node, site)
         made = {var for n in nodes for var in n.outputs}
         needs = {var for n in nodes for var in n.inputs if var not in made}.union(*(n.symbols for n in nodes))
-        is_full = self.unwritten >= PIECE_BYTES and Trait.UPDATES_IN_PIECES in site.capabilities.traits
         is_apart = self.group and (self.group.site, self.group.block) != (site, node.block)
-        if self.group and (is_apart or needs & self.unready or is_full):
+        if self.group and (is_apart or needs & self.unready):
             self.close()
         self.group = self.group or _Group(site, node.block)
         self.group.nodes.update(dict.fromkeys(nodes))
@@ -98,14 +95,13 @@ class _Scheduler:
             self.waiting or written or any(producer in self.group.nodes for producer in computed)
         ):
             self.waiting.append(node)
-            self.unwritten += written_bytes(node)
             self.unready.update(node.outputs, node.defines, written)
         else:
             self.steps.append(node)
 
     def close(self) -> None:
         self.steps += [self.group, *self.waiting] if self.group else []
-        self.group, self.waiting, self.unready, self.unwritten = None, [], set(), 0
+        self.group, self.waiting, self.unready = None, [], set()
 
 
 def partition(
@@ -134,7 +130,7 @@ def partition(
 
     def call(body: Graph) -> Node:
         site = sites[body]
-        if body in possible and Trait.OVERWRITES_INPUTS in site.capabilities.traits:
+        if body in possible and site.capabilities.traits & {Trait.OVERWRITES_INPUTS, Trait.GENERATED_KERNELS}:
             at_home = {new: old for new, old in possible[body].items() if old.tensor.device == site.device}
             body = replace(body, overwrites=tuple(at_home.items()), undone=undone(body))
         return Node(make_region(body, site), body.inputs, {}, body.outputs)

@@ -13,7 +13,6 @@ from torch_disc.lowering.ir.graph import Graph, Node, Var
 from torch_disc.options import Options
 from torch_disc.planning.mutation.in_place import with_writes_in_aten
 from torch_disc.planning.mutation.in_region import row_writes, with_writes_in_region
-from torch_disc.planning.mutation.updates import in_pieces
 from torch_disc.planning.offsets import with_run_time_offsets
 from torch_disc.planning.placement import Decision, Kind, place
 from torch_disc.planning.transfers import with_transfers
@@ -61,19 +60,12 @@ def write_in_aten(graph: Graph, planning: Planning) -> Graph:
     return with_writes_in_aten(graph)
 
 
-def update_in_pieces(graph: Graph, planning: Planning) -> Graph:
-    sites = {decision.site for decision in planning.decisions(graph).values()}
-    is_needed = any(site and Trait.UPDATES_IN_PIECES in site.capabilities.traits for site in sites)
-    return in_pieces(graph) if is_needed else graph
-
-
 PASSES = (
     fold_weights,
     add_transfers,
     pass_offsets,
     write_in_region,
     write_in_aten,
-    update_in_pieces,
 )
 
 

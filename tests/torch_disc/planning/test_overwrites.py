@@ -17,14 +17,18 @@ pytestmark = pytest.mark.skipif("overwrites_inputs" not in XLA_TRAITS, reason="t
 @pytest.fixture(autouse=True)
 def written(monkeypatch):
     """The addresses that compiled code was asked to write to."""
-    addresses, settle = set(), host_link._Loans.settle
+    addresses, on_tensors = set(), host_link.HostLink.on_tensors
 
-    def spy(loans, tensor, result):
-        addresses.add(tensor.data_ptr())
-        return settle(loans, tensor, result)
+    def spy(link, run, program):
+        def execute(inputs):
+            addresses.update(inputs[j].data_ptr() for _, j in program.overwrites)
+            return original(inputs)
+
+        original = on_tensors(link, run, program)
+        return execute
 
     monkeypatch.setattr(overwrites, "MIN_BYTES", 1)
-    monkeypatch.setattr(host_link._Loans, "settle", spy)
+    monkeypatch.setattr(host_link.HostLink, "on_tensors", spy)
     return addresses
 
 

@@ -1,0 +1,61 @@
+"""Large chains of elementwise operations that run from memory to memory, such as a batch norm's last step.
+
+XLA would make a loop for each result, and hand each to its threads afresh. A chain that XLA can fuse with
+something else, such as a gather or a concatenation, is left to it.
+"""
+
+from __future__ import annotations
+
+from torch_disc.kernel_specs import Formula, Store
+from torch_disc.kernel_specs.training import Elementwise
+from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.kernels.block import Block
+from torch_disc.lowering.kernels.groups import Group, operand_terms
+from torch_disc.lowering.kernels.lines import TERM_COST
+from torch_disc.lowering.kernels.terms import is_elementwise
+from torch_disc.lowering.kernels.views import Matrices, source_of
+
+LEAST_ELEMENTS = 1 << 17
+_UNFUSED = {"custom_call", "optimization_barrier", "dot_general", "convolution", "scatter", "return"}
+
+
+def use_chains(block: Block) -> None:
+    for seed in [op for op in block.operations if op.results and op.results[0].numel >= LEAST_ELEMENTS]:
+        block.b.pause()
+        if seed not in block.removed and _is_step(seed) and any(map(_is_in_memory, seed.operands)):
+            _use_chain(block, seed)
+
+
+def _is_step(op: Operation) -> bool:
+    return is_elementwise(op) and op.name not in ("reshape", "optimization_barrier")
+
+
+def _is_in_memory(x: Tensor) -> bool:
+    if source := source_of(x, ()):
+        return source[0].numel >= x.numel and _is_in_memory(source[0])
+    return x.producer is None or x.producer.name in _UNFUSED
+
+
+def _is_stored_anyway(x: Tensor) -> bool:
+    views = (op.results[0] for op in x.users if op.name == "reshape")
+    return any(op and op.name in _UNFUSED for op in (x.producer, *x.users)) or any(
+        map(_is_stored_anyway, views)
+    )
+
+
+def _use_chain(block: Block, seed: Operation) -> None:
+    group, count = Group(block, seed), seed.results[0].numel
+    group.grow(lambda op: is_elementwise(op) and any(map(group.holds, op.operands)))
+    terms, sizes = group.terms(), (1, 1, count)
+    for op in group.members:
+        terms.given[op.results[0]] = terms.apply(op, operand_terms(terms, op.operands, sizes))
+    stored = [x for x in terms.given if group.is_stored(x)]
+    large = [
+        read.tensor for read in terms.drafts if isinstance(read, Matrices) and read.tensor.numel >= count
+    ]
+    if not stored or terms.copies or not all([*map(_is_in_memory, large), *map(_is_stored_anyway, stored)]):
+        return
+    described, numbers = terms.described(group.call, [terms.given[x] for x in stored])
+    places = [(number, group.store(x, number, sizes)) for x, number in zip(stored, numbers, strict=True)]
+    formula = Formula(described, tuple(Store(number, access) for number, access in places if access))
+    group.replace(Elementwise(group.call.argument(count), formula), count * len(described) * TERM_COST)
