@@ -20,6 +20,15 @@ def _comparison(direction: str) -> Callable[..., Val]:
     return lambda k, x, y: k.compare(direction, x, y)
 
 
+def _extreme(choose: Callable[[Code, Val, Val], Val]) -> Callable[..., Val]:
+    """NaN wins. Against a constant, as in a ReLU, LLVM drops the test for it."""
+
+    def extreme(k: Code, x: Val, y: Val) -> Val:
+        return k.select(y.ne(y), y, choose(k, y, x))
+
+    return extreme
+
+
 OPERATIONS: dict[str, Callable[..., Val]] = {
     "add": _plain(operator.add),
     "subtract": _plain(operator.sub),
@@ -30,8 +39,8 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     "or": _plain(operator.or_),
     "not": _plain(operator.invert),
     "select": Code.select,
-    "maximum": lambda k, x, y: k.select(x.ne(x), x, k.max(x, y)),  # NaN wins
-    "minimum": lambda k, x, y: k.select(x.ne(x), x, k.min(x, y)),
+    "maximum": _extreme(Code.max),
+    "minimum": _extreme(Code.min),
     "abs": lambda k, x: k.intrinsic("fabs", x),
     "sqrt": lambda k, x: k.intrinsic("sqrt", x),
     "rsqrt": lambda k, x: 1 / k.intrinsic("sqrt", x),

@@ -25,6 +25,9 @@ class Prefetcher:
         self.k, self.state = k, k.stack(48)
         self.aim(self.state, 0, 0, 0)
 
+    def is_idle(self) -> Val:
+        return self.k.load(self.state + self.PACE, INDEX).eq(0)
+
     def aim(self, start: Val, runs: Int, length: Int, stride: Int) -> None:
         """At `runs` of `length` bytes, `stride` apart."""
         fields = {self.AT: start, self.END: start + length, self.PACE: self.k.select(runs > 0, 1, 0)}

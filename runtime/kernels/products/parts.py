@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch_disc.kernel_specs import COLUMN_RUN, ITEM_BYTES, Access, Branch, Factor, Product
+from torch_disc.kernel_specs import COLUMN_RUN, ITEM_BYTES, Access, Branch, Digit, Factor, Product
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch
@@ -83,6 +83,12 @@ class Epilogue:
     def __init__(self, k: Kernel, branch: Branch, batch: Int) -> None:
         self.k, self.features = k, branch.features
         self.formula = Batch(k, branch.epilogue.terms, batch, branch.epilogue.stores)
+
+    def memory(self, row: Int, first: Int) -> list[tuple[Val, int]]:
+        """Where it will read or write a row's own elements from feature `first`, with their size."""
+        starts = self.formula.line(row).starts.items()
+        own = ((at, bytes_of(a, 1)) for a, at in starts if a.lines and a.columns == (Digit(0, 1),))
+        return [(at + first * item, item) for at, item in own]
 
     def __call__(self, row: Int, first: Int, count: Int, sums: Sequence[Val]) -> None:
         """Finish `count` features of a row from `first`, given each weight's sums for them."""

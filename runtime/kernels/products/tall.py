@@ -114,14 +114,30 @@ class _Tall:
                     for row in k.range(slab, bottom, HEIGHT):
                         sums = [at + (0 if is_one_pass else row - top) * self.sums_stride for at in self.sums]
                         lines = self.lines(x, slab, row, bottom, level)
-                        self.multiply(lines, bottom - row, count, steps, sums[index], level > 0)
+                        self.aim_at_rows(x, row + HEIGHT, end, level, steps)
+                        wanted = []
+                        if index + 1 == len(branch.weights):
+                            for i in range(HEIGHT):
+                                wanted += epilogue.memory(
+                                    k.place(product.rows, k.min(row + i, bottom - 1)), first
+                                )
+                        self.multiply(lines, bottom - row, count, steps, sums[index], level > 0, wanted)
                         if index + 1 == len(branch.weights):
                             with k.when(is_last):
                                 for i in k.range(0, k.min(HEIGHT, bottom - row)):
                                     own = [at + i * self.sums_stride for at in sums[: index + 1]]
                                     epilogue(k.place(product.rows, row + i), first, count, own)
 
-    def multiply(self, lines: list[Val], left: Val, count: Val, steps: Int, sums: Val, adds: Any) -> None:
+    def multiply(
+        self,
+        lines: list[Val],
+        left: Val,
+        count: Val,
+        steps: Int,
+        sums: Val,
+        adds: Any,
+        wanted: list[tuple[Val, int]],
+    ) -> None:
         k, t = self.k, self.tiling
         tile = Tile(HEIGHT, t.vectors, 4 * t.panel, self.sums_stride, prefetched=t.panel // 2)
         if self.gathers_rows:
@@ -129,6 +145,9 @@ class _Tall:
         for height, applies in ((HEIGHT, left > HEIGHT // 2), (HEIGHT // 2, left <= HEIGHT // 2)):
             with k.when(applies):
                 for feature in k.range(0, count, t.panel):
+                    for start, item in wanted:
+                        for part in range(0, t.panel * item, CACHE_LINE):
+                            k.prefetch(start + (feature * item + part))
                     panel = self.packed + feature * self.feature_bytes
                     replace(tile, height=height)(k, lines, panel, steps, sums + feature * 4, adds, self.ahead)
 
@@ -176,6 +195,14 @@ class _Tall:
             start = k.line_of(access, k.start_of(access, batch), line) + parts.bytes_of(access, column)
             stride = parts.bytes_of(access, k.number(access.lines[-1].stride))
             self.ahead.aim(start, k.select(count > 0, lines, 0), parts.bytes_of(access, columns), stride)
+
+    def aim_at_rows(self, x: Batch, row: Val, end: Val, level: Int, steps: Int) -> None:
+        """Once the next weights have come."""
+        k, access = self.k, parts.in_place(self.product.x)
+        if access and access.lines and not self.window:
+            with k.when(self.ahead.is_idle() & (row < end)):
+                start = x.line(k.place(self.product.rows, row)).starts[access] + level * 4
+                self.ahead.aim(start, HEIGHT, steps * 4, k.number(access.lines[-1].stride) * 4)
 
     def stage(self, x: Batch, top: Val, bottom: Val, level: Int, steps: Int) -> None:
         """Copy rows that a tile cannot read as they lie."""
