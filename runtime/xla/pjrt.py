@@ -16,6 +16,7 @@ import pickle
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -224,7 +225,9 @@ def time_instructions(call: Callable[[], object]) -> dict[str, float]:
         call()
     finally:
         profile = session.stop_and_get_profile_data()
-    events = [(e, dict(e.stats)) for plane in profile.planes for line in plane.lines for e in line.events]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # jaxlib's own iterators
+        events = [(e, dict(e.stats)) for plane in profile.planes for line in plane.lines for e in line.events]
     # An instruction that runs on the thread pool ends at a second event, which names the first.
     ends = {
         stats["_c"]: event.end_ns
