@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ class Tensor:
     true_shape: Shape
     producer: Operation | None = None
     users: list[Operation] = field(default_factory=list)
+    recipe: Callable[..., int | None] | None = None  # its term, where its rule knows a way past its producers
 
     @property
     def numel(self) -> int:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from torch_disc.kernel_specs import Factor
 from torch_disc.lowering.hlo.record import Tensor
 from torch_disc.lowering.kernels.calls import Call
@@ -27,6 +29,14 @@ class Side:
 
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.tensor.shape[axis] for axis in axes)
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether it is of int8, with the summed axis in one run of whole pairs."""
+        read = self.read([Terms(), Terms()]) if self.tensor.dtype == torch.int8 else None
+        if read is None or not read.along_depth or read.columns % 2:
+            return False
+        return getattr(read.terms.drafts[read.number], "columns", None) == ((read.columns, 1),)
 
     def read(self, terms: Sequence[Terms]) -> Read | None:
         """Along the summed axis or along the free one, whichever its memory allows."""

@@ -33,8 +33,9 @@ class _Dot:
         self.op, self.x, self.weight = op, x, weight
         self.depth, self.sizes = x.size(x.summed), (x.size(x.batch), x.size(x.free), weight.size(weight.free))
         self.work = self.sizes[0] * max(self.sizes[1], READING_COST) * self.sizes[2] * self.depth
+        self.is_integer = op.results[0].dtype == torch.int32 and x.has_pairs and weight.has_pairs
         is_worthwhile = (
-            op.results[0].dtype == torch.float32
+            (op.results[0].dtype == torch.float32 or self.is_integer)
             and self.work >= max(LEAST_WORK, LEAST_WORK_PER_BATCH * self.sizes[0])
             and self.depth >= LEAST_DEPTH
             and self.weight.read([Terms(), Terms()])
@@ -46,7 +47,8 @@ class _Dot:
             read = dot.input
             return read and (read.terms.drafts[read.number], read.along_depth, dot.batch_shape, dot.row_shape)
 
-        return key(self) == key(other) and (self.depth, self.sizes[:2]) == (other.depth, other.sizes[:2])
+        is_alike = key(self) == key(other) and self.is_integer == other.is_integer
+        return is_alike and (self.depth, self.sizes[:2]) == (other.depth, other.sizes[:2])
 
 
 def use_product(block: Block, seed: Operation) -> None:
@@ -61,6 +63,8 @@ def use_product(block: Block, seed: Operation) -> None:
             if is_free and (dot := _Dot(op)).shares_input(first):
                 dots[op] = dot
             return op in dots
+        if op.name == "convert" and op.operands[0].dtype == torch.int32:  # of an integer product's sums
+            return group.holds(op.operands[0]) and op.results[0].dtype == torch.float32
         return follows(group, op)
 
     group.grow(admits)
@@ -81,7 +85,7 @@ def use_product(block: Block, seed: Operation) -> None:
         weights = [read.described(call, has_fixed_lines=True) for read in reads if read]
         parts.append((Epilogue(group, members, sums, dots[sums[0]].sizes), weights))
     branches = tuple(epilogue.branch(weights) for epilogue, weights in parts)
-    product = Product(batches, rows, height, first.depth, x, branches)
+    product = Product(batches, rows, height, first.depth, x, branches, is_integer=first.is_integer)
     group.replace(product, sum(dot.work for dot in dots.values()))
 
 

@@ -70,6 +70,8 @@ class Terms:
     def _find(self, tensor: Tensor, sizes: Sizes, moves: tuple[Move, ...]) -> int | None:
         if constant := constant_of(tensor):
             return self.add(constant)
+        if tensor.recipe:
+            return tensor.recipe(self, sizes, moves)
         op, found = tensor.producer, None
         if source := source_of(tensor, moves):
             found = self.of(source[0], sizes, source[1])
@@ -85,6 +87,8 @@ class Terms:
         dtype, name = op.results[0].dtype, op.name
         if name == "convert" and op.operands[0].dtype == torch.bool:
             return self.add(Apply("number", tuple(operands)))
+        if name == "convert" and op.operands[0].dtype == torch.int32:
+            return self.add(Apply("from_int32", tuple(operands)))
         if name in _COPIES or is_widening(op):
             return operands[0]
         if name == "compare":

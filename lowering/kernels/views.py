@@ -117,7 +117,8 @@ class Matrices:
         view: View | None = View.dense(tensor.numel)
         for move in moves:
             view = view and view.moved(move)
-        if tensor.dtype not in DTYPES or view is None or (axes := view.split(sizes)) is None:
+        is_known = tensor.dtype in (*DTYPES, torch.int32)  # which is only written, by an integer product
+        if not is_known or view is None or (axes := view.split(sizes)) is None:
             return None
         columns = axes[2]
         if columns and (columns[-1][1] > 1 or (len(columns) > 1 and columns[-1][0] % COLUMN_RUN)):

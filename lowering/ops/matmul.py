@@ -13,7 +13,7 @@ from torch_disc.lowering.registry import lowers
 aten = torch.ops.aten
 
 
-def _unflattened(x: Value) -> Value:
+def unflattened(x: Value) -> Value:
     """The tensor whose leading axes `linear` merged to get this matrix. Merging padded axes costs a copy."""
     if isinstance(x.origin, Reshaped) and not is_static(*x.shape):
         source = x.origin.source
@@ -33,13 +33,13 @@ def _scaled_sum(bias: Value, product: Value, beta: Scalar, alpha: Scalar) -> Val
 
 @lowers(aten.mm.default, aten.mm.dtype)
 def mm(x: Value, y: Value) -> Value:
-    return hlo.reshape(matrix_product(_unflattened(x), y), (x.shape[0], y.shape[1]))
+    return hlo.reshape(matrix_product(unflattened(x), y), (x.shape[0], y.shape[1]))
 
 
 @lowers(aten.addmm.default, aten.addmm.dtype)
 def addmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> Value:
     product = mm(x, y)
-    rows = _unflattened(product) if bias.rank < 2 else product
+    rows = unflattened(product) if bias.rank < 2 else product
     return hlo.reshape(_scaled_sum(bias, rows, beta, alpha), product.shape)
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch_disc.kernel_specs import ITEM_BYTES, Access, Computed, Constant, Reduce, Store, Term
 from torch_disc.runtime.kernels import elementary, vectors
-from torch_disc.runtime.kernels.code import BOOL, Code, Int, Val
+from torch_disc.runtime.kernels.code import BOOL, FLOAT, WORD, Code, Int, Val
 from torch_disc.runtime.kernels.kernel import Kernel
+from torch_disc.runtime.kernels.quantized import Int4
 
 
 def _plain(function: Callable[..., Val]) -> Callable[..., Val]:
@@ -49,6 +50,7 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     "logistic": elementary.logistic,
     "tanh": elementary.tanh,
     "erf": elementary.erf,
+    "from_int32": lambda k, x: k.cast(k.bits(x, WORD), FLOAT),
     "number": lambda k, x: k.select(x, k.floats(1, x.lanes), 0),
     **{dtype: functools.partial(vectors.rounded, dtype=dtype) for dtype in ("bfloat16", "float16")},
     **{direction: _comparison(direction) for direction in ("EQ", "NE", "LT", "LE", "GT", "GE")},
@@ -110,6 +112,9 @@ class Vector:
                 return vectors.read(k, self._address(term), term.dtype, self.lanes, self.count)
             return k.splat(vectors.read(k, self._address(term), term.dtype, 0), self.lanes)
         assert not isinstance(term, Reduce), "the kernel provides its reductions"
+        if term.op == "int4" and (int4 := Int4.of(self.line.terms)):
+            codes, scales = self._address(int4.codes), self._address(int4.scales)
+            return int4.read(k, codes, scales, self.column, self.lanes)
         return OPERATIONS[term.op](k, *(self[operand] for operand in term.operands))
 
     def _address(self, access: Access) -> Val:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch_disc.runtime.kernels.code import BOOL, FLOAT, INDEX, POINTER, Code, Int, Val, ceil_div
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
+from torch_disc.runtime.kernels.quantized import multiply_add, no_sums
 
 UNROLLED_MULTIPLIES = 96
 
@@ -78,6 +79,7 @@ class Tile:
     prefetched: int = 0  # bytes for each step
     taps: int = 0  # if any, the one pointer is to a table with each tap's lines, and the steps are repeated
     tap_stride: int = 0  # in the panel
+    is_integer: bool = False
 
     def __call__(
         self, k: Code, lines: Sequence[Val], panel: Val, steps: Int, sums: Val, adds: Val | bool = False,
@@ -97,7 +99,9 @@ class Tile:
 
     def tile(self, k: Code, panel: Val, steps: Val, sums: Val, adds: Val, ahead: Val, *lines: Val) -> None:
         width, unroll = k.lanes * 4, 8 if self.height * self.vectors * 8 <= UNROLLED_MULTIPLIES else 4
-        totals = [[k.variable(k.floats(0)) for _ in range(self.vectors)] for _ in range(self.height)]
+        totals = [
+            [k.variable(no_sums(k, self.is_integer)) for _ in range(self.vectors)] for _ in range(self.height)
+        ]
         walk = _Walk(k, ahead, ceil_div(self.prefetched * unroll, CACHE_LINE)) if self.prefetched else None
 
         def multiply(lines: Sequence[Val], panel: Val, step: Val) -> None:
@@ -106,7 +110,7 @@ class Tile:
             for line, row in zip(lines, totals, strict=True):
                 factor = k.splat(k.load(line + step * self.step_stride))
                 for column, total in zip(columns, row, strict=True):
-                    total.value = k.fma(factor, column, total.value)
+                    total.value = multiply_add(k, factor, column, total.value)
             k.keep_order()
 
         for tap in k.range(0, self.taps or 1):
@@ -114,7 +118,8 @@ class Tile:
             for step in k.range(0, unrolled, unroll):
                 if walk:
                     walk.step()
-                for i in range(unroll):
+                # Unrolled, sums of integers would be regrouped until they overflow the registers.
+                for i in k.range(0, unroll) if self.is_integer else range(unroll):
                     multiply(own, part, step + i)
             for step in k.range(unrolled, steps):
                 multiply(own, part, step)
@@ -128,6 +133,6 @@ class Tile:
         }
         with k.when(adds):
             for total, place in places.items():
-                total.value += k.load(place, FLOAT, k.lanes)
+                total.value += k.load(place, total.value.element, k.lanes)
         for total, place in places.items():
             k.store(place, total.value)

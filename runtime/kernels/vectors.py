@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, HALF, SHORT, WORD, Code, Int, Val
 
 _STORED_AS = {"float32": FLOAT, "bfloat16": SHORT, "float16": HALF, "int8": BYTE, "uint8": BYTE, "bool": BYTE}
+_STORED_AS["int32"] = FLOAT  # it travels as its bits
 
 
 def read(k: Code, address: Val, dtype: str, lanes: int, count: Int | None = None) -> Val:
     """As float32, or as truth values."""
+    if dtype == "int8 pair":  # the bits of two int16
+        return k.bits(k.cast(k.load(address, BYTE, 2 * lanes, count and 2 * count), SHORT), FLOAT)
     x = k.load(address, _STORED_AS[dtype], lanes, count)
     if dtype == "bool":
         return x.ne(0)

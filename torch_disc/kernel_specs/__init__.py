@@ -22,6 +22,7 @@ T = TypeVar("T")
 WORKERS, LINGERS = 0, 1
 COLUMN_RUN = 16  # columns that lie in several runs have a multiple of this in each
 ITEM_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1, "bool": 1}
+ITEM_BYTES["int8 pair"] = 1  # counted as the int8 that it starts at
 # The StableHLO operations that a formula may apply. Each works on float32 or on truth values.
 OPERATIONS = frozenset({
     "abs", "add", "and", "divide", "erf", "exponential", "log", "logistic", "maximum", "minimum", "multiply",
@@ -99,7 +100,10 @@ class Computed:
 @described
 @dataclass(frozen=True)
 class Apply:
-    """One of OPERATIONS, a comparison such as "LT", a dtype to round to, or "number" of a truth value."""
+    """One of OPERATIONS, a comparison such as "LT", a dtype to round to, or "number" of a truth value.
+
+    "from_int32" converts an integer product's sum, and "int4" unpacks a weight from its codes and scales.
+    """
 
     op: str
     operands: tuple[int, ...]
@@ -182,6 +186,7 @@ class Product:
     x: Factor
     branches: tuple[Branch, ...]
     window: Window | None = None  # with one, `depth` counts the inputs of a single tap
+    is_integer: bool = False  # the factors are int8, and each `Computed` has the bits of an exact int32
 
     @property
     def taps(self) -> int:

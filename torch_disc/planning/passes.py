@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ import torch
 from torch_disc import events
 from torch_disc.lowering.ir.graph import Graph, Node, Var
 from torch_disc.options import Options
+from torch_disc.planning.integer_products import with_signed_products
 from torch_disc.planning.mutation.in_place import with_writes_in_aten
 from torch_disc.planning.mutation.in_region import row_writes, with_writes_in_region
 from torch_disc.planning.offsets import with_run_time_offsets
@@ -34,6 +34,10 @@ class Planning:
         if graph not in self._decisions:
             self._decisions[graph] = place(graph, self.options, self.backward)
         return self._decisions[graph]
+
+
+def sign_products(graph: Graph, planning: Planning) -> Graph:
+    return with_signed_products(graph)
 
 
 def fold_weights(graph: Graph, planning: Planning) -> Graph:
@@ -61,6 +65,7 @@ def write_in_aten(graph: Graph, planning: Planning) -> Graph:
 
 
 PASSES = (
+    sign_products,
     fold_weights,
     add_transfers,
     pass_offsets,
@@ -77,15 +82,20 @@ def rewrite(graph: Graph, planning: Planning, name: str) -> Graph:
 
 
 def _is_one_overwriting_region(decisions: dict[Node, Decision]) -> bool:
-    """Whether ATen's steps all come before the compiled ones, but for write-backs that nothing reads."""
+    """Whether ATen's steps can all go before the compiled ones, but for write-backs that nothing reads."""
     write_backs = {node.result for node in decisions if node.op is torch.ops.aten.copy_.default}
     if any(write_backs.intersection(node.inputs) for node in decisions):
         return False
-    steps = [
-        (decision.site, node.block)
-        for node, decision in decisions.items()
-        if decision.kind is not Kind.VIEW and node.inputs and node.op is not torch.ops.aten.copy_.default
-    ]
-    (site, _), *others = set(itertools.dropwhile(lambda step: step[0] is None, steps)) or [(None, None)]
+    steps, computed = set(), set[Var]()
+    for node, decision in decisions.items():
+        is_late = not computed.isdisjoint(node.inputs)
+        if is_late or decision.kind is Kind.COMPILED:
+            computed.update(node.outputs)
+        is_step = (
+            decision.kind is not Kind.VIEW and node.inputs and node.op is not torch.ops.aten.copy_.default
+        )
+        if is_step and (is_late or decision.site):
+            steps.add((decision.site, node.block))
+    (site, _), *others = steps or [(None, None)]
     needed = {Trait.OVERWRITES_INPUTS, Trait.GENERATED_KERNELS}
     return not others and site is not None and needed <= site.capabilities.traits

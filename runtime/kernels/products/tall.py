@@ -140,6 +140,7 @@ class _Tall:
     ) -> None:
         k, t = self.k, self.tiling
         tile = Tile(HEIGHT, t.vectors, 4 * t.panel, self.sums_stride, prefetched=t.panel // 2)
+        tile = replace(tile, is_integer=self.product.is_integer)
         if self.gathers_rows:
             tile = replace(tile, taps=self.product.taps, tap_stride=4 * t.panel * t.depth)
         for height, applies in ((HEIGHT, left > HEIGHT // 2), (HEIGHT // 2, left <= HEIGHT // 2)):

@@ -1,0 +1,113 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_support import HOST, assert_kernels, each_processor, needs_kernels
+
+from torch_disc.lowering.kernels.int4 import Packing
+from torch_disc.lowering.ops import quantized
+
+pytestmark = needs_kernels
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@each_processor
+@pytest.mark.parametrize("rows", [1, 3, 29])
+def test_integer_sums_are_exact_past_float32(processor, rows):
+    x, weight = int8(rows, 2310), int8(37, 2310)
+    x[0], weight[0], weight[1] = -128, -128, 127
+    x[0, 0] = 1
+    assert_kernels(
+        processor, lambda x, w: torch._int_mm(x, w.T), x, weight, calls=["Product"],
+        reference=lambda x, w: x.int() @ w.int().T,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_integer_products_share_their_input_and_fuse_their_scales(rows):
+    def gated(x, gate, up, scales):
+        gate, up = (torch._int_mm(x, w.T).to(scales.dtype) * scales for w in (gate, up))
+        return F.silu(gate) * up
+
+    inputs = int8(rows, 50), int8(21, 50), int8(21, 50), torch.rand(21) / 1e4
+    program = assert_kernels(HOST, gated, *inputs, calls=["Product"])
+    assert "xi32>" not in program.stablehlo
+
+
+@pytest.mark.parametrize(("depth", "transposed"), [(33, True), (32, False)])
+def test_integers_that_do_not_lie_in_pairs_take_the_plain_form(depth, transposed):
+    def product(x, w):
+        return torch._int_mm(x, w.T if transposed else w)
+
+    assert_kernels(HOST, product, int8(3, depth), int8(depth, depth), calls=[])
+
+
+def packed(codes, packing):
+    def blocks(part, packing):
+        turned = part.unflatten(0, (-1, packing.block)).mT
+        low, high = turned.chunk(2, -1) if packing.in_halves else (turned[..., ::2], turned[..., 1::2])
+        return (low + 16 * high).flatten()
+
+    rest = len(codes) % packing.block
+    parts = [blocks(codes[: len(codes) - rest], packing)]
+    parts += [blocks(codes[-rest:], Packing(rest, False))] if rest else []
+    return torch.cat(parts).to(torch.uint8).view(len(codes), -1)
+
+
+def assert_int4(monkeypatch, processor, packing, x, features, group):
+    monkeypatch.setattr(quantized, "host_packing", lambda: packing)
+    depth = x.shape[1]
+    codes, scales = torch.randint(16, (features, depth)), torch.randn(depth // group, features, 2).to(x.dtype)
+    scale, zero = scales.double().repeat_interleave(group, 0).unbind(2)
+    assert_kernels(
+        processor, lambda x, w, s: torch._weight_int4pack_mm_for_cpu(x, w, group, s),
+        x, packed(codes, packing), scales, calls=["Product"],
+        reference=lambda x, *_: x @ ((codes.T - 8) * scale + zero),
+    )  # fmt: skip
+
+
+@each_processor
+@pytest.mark.parametrize(
+    ("rows", "features", "group", "dtype", "packing"),
+    [
+        (1, 176, 32, torch.float32, Packing(64, True)),
+        (3, 80, 64, torch.bfloat16, Packing(32, True)),
+        (2, 48, 32, torch.float16, Packing(16, False)),
+        (9, 144, 32, torch.float32, Packing(64, True)),
+    ],
+)
+def test_int4_in_each_of_atens_packings(monkeypatch, processor, rows, features, group, dtype, packing):
+    assert_int4(monkeypatch, processor, packing, torch.randn(rows, 192).to(dtype), features, group)
+
+
+def test_int4_keeps_an_infinity_and_a_nan_in_their_rows(monkeypatch):
+    x = torch.randn(3, 64)
+    x[0, 5], x[1, 40] = math.inf, math.nan
+    assert_int4(monkeypatch, HOST, Packing(32, True), x, 64, 32)
+
+
+@each_processor
+@pytest.mark.parametrize(("rows", "group", "dtype"), [(1, 32, torch.bfloat16), (3, 48, torch.float32)])
+def test_a_weight_with_scales_by_group_is_read_as_int8(processor, rows, group, dtype):
+    def product(x, codes, zeros, scales):
+        weight = (codes.view(19, -1, group).to(x.dtype) - zeros.to(x.dtype)) * scales
+        return x @ weight.view(19, -1).T
+
+    x, scales = torch.randn(rows, 3 * group).to(dtype), torch.randn(19, 3, 1).to(dtype)
+    inputs = x, int8(19, 3 * group), int8(19, 3, 1), scales
+    assert "convert" not in assert_kernels(processor, product, *inputs, calls=["Product"]).stablehlo
+
+
+@each_processor
+def test_a_weight_with_one_scale_for_each_feature_and_a_ragged_depth(processor):
+    inputs = torch.randn(2, 107), int8(35, 107), torch.randn(35, 1)
+    assert_kernels(processor, lambda x, w, s: x @ (w.to(x.dtype) * s).T, *inputs, calls=["Product"])
