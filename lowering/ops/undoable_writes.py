@@ -54,6 +54,7 @@ def undo_on_failure(
 def _write_rows(
     op: Any, x: Value, axis: int, place: Value | Dim, rows: Value, *, out: Sequence[TensorType]
 ) -> tuple[Value, ...]:
+    hlo.require_static(x, range(x.rank))  # a padded copy would be written, and not the input
     if isinstance(place, Value):
         positions = checked(place, x.shape[axis], IndexError, wrap=op is aten.index_put.default)
     elif op is aten.select_scatter.default:

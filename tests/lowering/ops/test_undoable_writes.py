@@ -100,3 +100,19 @@ def test_a_decoding_step_is_one_region_that_copies_no_cache(dtype):
         for line in region.executables[0].optimized.splitlines()
         if "4096,32]" in line and " copy(" in line
     ]
+
+
+@torch.no_grad()
+def test_caches_of_a_symbolic_length_are_written_in_one_region():
+    def step(caches, position, row, factor):
+        for cache in caches:
+            row = cache.index_copy_(0, position, row).mean(0, keepdim=True) * factor
+        return row
+
+    compiled = compile_whole(step, dynamic=True)
+    for length in (900, 1000):
+        want = [torch.randn(length, 16) for _ in range(4)], torch.tensor([7]), torch.randn(1, 16), 0.5
+        got = cloned(want)
+        with counting() as change:
+            assert_same((compiled(*got), got), (step(*want), want))
+        assert change.executions == change.tiers["exact"] == 1

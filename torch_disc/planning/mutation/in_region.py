@@ -11,13 +11,16 @@ from typing import Any
 import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var, leaves
-from torch_disc.lowering.ir.shapes import Dim, Shape, contiguous_strides, is_static, replaced
+from torch_disc.lowering.ir.shapes import Dim, Shape, contiguous_strides, is_static, replaced, symbols_of
 from torch_disc.lowering.ops.undoable_writes import undo_on_failure, write_rows
 from torch_disc.planning.aliasing import Aliases
 from torch_disc.planning.mutation.in_place import are_large
 from torch_disc.planning.mutation.partial_writes import partial_writes
 
 aten = torch.ops.aten
+
+# Writing in place takes an executable for each shape, which this many saved regions repay.
+WRITES_THAT_REPAY_A_SHAPE = 4
 
 
 def row_writes(graph: Graph) -> dict[Node, list[Node]]:
@@ -29,7 +32,11 @@ def row_writes(graph: Graph) -> dict[Node, list[Node]]:
 
     def can_stay(write_back: Node) -> bool:
         target, value = write_back.args[:2]
-        is_dense = is_static(*target.tensor.shape) and target.tensor.dense_order is not None
+        # No other size may change, such as a prompt's length, or it too would lose its buckets.
+        is_alone = len(writes) >= WRITES_THAT_REPAY_A_SHAPE and graph.shape_symbols <= symbols_of(
+            target.tensor.shape
+        )
+        is_dense = (is_static(*target.tensor.shape) or is_alone) and target.tensor.dense_order is not None
         is_direct = all(
             _rows(node) and aliases.base(node.args[0]) is node.args[0] for node in writes[write_back]
         )

@@ -43,11 +43,20 @@ def overwrites(steps: Sequence[Node | Graph], outputs: Sequence[Var]) -> dict[Gr
                 if not made.issuperset(aliases.with_sources([value])):
                     break  # an input may share a target's memory, and only the region's own are checked
                 is_own = target in inputs and not aliases.sources(target) and target not in still_read
-                if is_own and value in results and readers[value] == 1 and _lie_alike(value, target):
+                is_exact = is_static(*target.tensor.shape) or value in undone(
+                    step
+                )  # its rule refuses padding
+                if (
+                    is_own
+                    and is_exact
+                    and value in results
+                    and readers[value] == 1
+                    and _lie_alike(value, target)
+                ):
                     pairs[value] = target
             still_read.update(aliases.with_sources(write.inputs))
         is_remote = any(old.tensor.device.type != "cpu" for old in pairs.values())
-        if is_remote or sum(map(_bytes, pairs)) >= MIN_BYTES or pairs.keys() & set(undone(step)):
+        if is_remote or pairs.keys() & set(undone(step)) or sum(map(_bytes, pairs)) >= MIN_BYTES:
             found[step] = pairs
     return found
 
@@ -59,7 +68,7 @@ def undone(body: Graph) -> tuple[Var, ...]:
 
 def _lie_alike(value: Var, target: Var) -> bool:
     new, old = value.tensor, target.tensor
-    is_plain = is_static(*old.shape) and 0 not in old.shape and old.dense_order is not None and not old.lazy
+    is_plain = 0 not in old.shape and old.dense_order is not None and not old.lazy
     return is_plain and all(
         getattr(new, name) == getattr(old, name) for name in ("dtype", "shape", "dense_order", "device")
     )
