@@ -9,11 +9,11 @@ import torch
 
 from torch_disc.kernel_specs import Access
 from torch_disc.kernel_specs.convolution import (
+    TILES_PER_TASK,
     Tiles,
     WinogradGradient,
     WinogradResults,
     WinogradTiles,
-    WinogradWeights,
 )
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.windows import Window
@@ -27,19 +27,20 @@ from torch_disc.lowering.kernels.groups import seed
 from torch_disc.lowering.kernels.views import in_runs
 from torch_disc.lowering.kernels.windows import Images, dense, places
 
-TRANSFORM_COST = 20  # of an element, in multiply-adds of a product
+# In multiply-adds of a deep product: of an image's element, of a weight's, and of a shallow multiply-add.
+TRANSFORM_COST, WEIGHT_COST, PRODUCT_COST = 20, 8, 1.15
 WIDEST = 4096
 
 
 def cheapest_tile(batch: int, counts: tuple[int, ...], outputs: int, inputs: int) -> int | None:
     """The results along a side of a tile, or None if the direct sum costs least."""
 
-    def cost(tile: int | None) -> int:
+    def cost(tile: int | None) -> float:
         tiles = batch * math.prod(-(-count // (tile or 1)) for count in counts)
         if tile is None:
-            return 9 * tiles * inputs * outputs
-        moved = tiles * (inputs + outputs) + inputs * outputs
-        return (tile + 2) ** 2 * (tiles * inputs * outputs + TRANSFORM_COST * moved)
+            return (9 * tiles + 9 * WEIGHT_COST) * inputs * outputs
+        products = 3 * math.ceil(tiles / 3) * PRODUCT_COST + math.ceil(tiles / TILES_PER_TASK) * WEIGHT_COST
+        return (tile + 2) ** 2 * (products * inputs * outputs + TRANSFORM_COST * tiles * (inputs + outputs))
 
     return min([None, 2, 4], key=cost) if max(outputs, inputs) <= WIDEST else None
 
@@ -93,35 +94,29 @@ def _transformed(x: Value, table: Value, tile: int, is_gradient: bool = False) -
 
 def correlate(x: Value, weight: Value, window: Window, tile: int, is_flipped: bool) -> Value:
     """`weight` is (output, input, 3, 3), and may stand for its mirror image."""
-    b, call, points = x.builder, Call(x.builder), (tile + 2) ** 2
-    (outputs, inputs), (table, targets) = map(int, weight.shape[:2]), _tables(x, window, tile, 1)
-    tiles, source = _transformed(x, table, tile), _read_weight(call, b.tensor(weight))
-    call.take(
-        tiles
-    )  # unread: without it, XLA would transform every layer's weight at the start, and hold them
-    target = _write_points(call, outputs, points, inputs)
-    description = WinogradWeights(tile, is_flipped, call.argument(outputs), inputs, source, target)
-    [weights] = call.emit(description, outputs * inputs * points * TRANSFORM_COST, [b.where])
-    products = hlo.dot(tiles, weights, ([2], [2]), ([1], [1]))
-    shape = (x.shape[0], *window.counts, outputs)
-    return seed("winograd", [x, table, weight, products, targets], shape, tile=tile, is_flipped=is_flipped)
+    table, targets = _tables(x, window, tile, 1)
+    operands, shape = (
+        [x, table, weight, _transformed(x, table, tile), targets],
+        (x.shape[0], *window.counts, weight.shape[0]),
+    )
+    return seed("winograd", operands, shape, tile=tile, is_flipped=is_flipped)
 
 
 def use_winograd(block: Block, op: Operation) -> None:
-    (x, table, weight, products, targets), [result] = op.operands, op.results
+    (x, table, weight, tiles, targets), [result] = op.operands, op.results
     group, rows, outputs = grow_epilogue(block, op), math.prod(result.shape[1:-1]), result.shape[-1]
-    call, of_results = group.call, Images(x, targets)
+    call, of_results, (lines, points, inputs) = group.call, Images(x, targets), tiles.shape
     reads = (
         _tiles(call, x, table, result.true_shape[0]),
         _read_weight(call, weight),
-        _read_points(call, products),
+        call.read(dense(tiles, ((points, inputs),), ((lines, points * inputs),), inputs)),
     )
     window, sizes = of_results.window(call), (call.argument(of_results.per_image), call.argument(rows))
     branch = Epilogue(group, list(group.members), [op], (1, result.shape[0] * rows, outputs)).branch([])
     description = WinogradResults(
         op.attributes["tile"], op.attributes["is_flipped"], *reads, window, *sizes, branch
     )
-    group.replace(description, products.numel * TRANSFORM_COST)
+    group.replace(description, tiles.numel * outputs)
 
 
 def weight_gradient(grad: Value, x: Value, window: Window, tile: int) -> Value:

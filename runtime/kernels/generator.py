@@ -14,7 +14,7 @@ from torch_disc.runtime.kernels.attention import write_attention
 from torch_disc.runtime.kernels.attention_gradients import write_attention_gradients
 from torch_disc.runtime.kernels.code import Module
 from torch_disc.runtime.kernels.columns import write_columns
-from torch_disc.runtime.kernels.convolution import depthwise, winograd
+from torch_disc.runtime.kernels.convolution import depthwise, winograd, winograd_results
 from torch_disc.runtime.kernels.elementwise import write_elementwise
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.lines import write_lines
@@ -30,8 +30,7 @@ WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Depthwise": depthwise.write_depthwise,
     "DepthwiseGradient": depthwise.write_depthwise_gradient,
     "WinogradTiles": winograd.write_tiles,
-    "WinogradWeights": winograd.write_weights,
-    "WinogradResults": winograd.write_results,
+    "WinogradResults": winograd_results.write_results,
     "WinogradGradient": winograd.write_gradient,
     "Attention": write_attention,
     "RowSwap": write_row_swap,

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch_disc.kernel_specs import Access, Branch, Extent, Number, Window, described
 
+TILES_PER_TASK = 60  # at most, in Winograd's products; each task transforms its part of the weight
+
 
 @described
 @dataclass(frozen=True)
@@ -57,25 +59,14 @@ class WinogradTiles:
 
 @described
 @dataclass(frozen=True)
-class WinogradWeights:
-    tile: int
-    is_flipped: bool
-    outputs: Number
-    inputs: int
-    weight: Access  # (output, input, tap)
-    points: Access  # (point, output, input)
-
-
-@described
-@dataclass(frozen=True)
 class WinogradResults:
-    """From the products at each point to pixels. A tile that is not finite is summed directly instead."""
+    """From transformed tiles to pixels. A tile that is not finite is summed directly instead."""
 
     tile: int
-    is_flipped: bool
+    is_flipped: bool  # the weight stands for its mirror image
     source: Tiles
-    weight: Access
-    points: Access  # (point, tile, output)
+    weight: Access  # (output, input, tap)
+    points: Access  # (point, tile, input)
     targets: Window  # the row of each result within its image
     tiles_per_image: Number
     rows_per_image: Number

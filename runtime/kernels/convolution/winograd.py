@@ -13,19 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from torch_disc.kernel_specs import ITEM_BYTES, Access
+from torch_disc.kernel_specs import Access
 from torch_disc.kernel_specs.convolution import (
     Tiles,
     WinogradGradient,
-    WinogradResults,
     WinogradTiles,
-    WinogradWeights,
 )
 from torch_disc.runtime.kernels import vectors
-from torch_disc.runtime.kernels.code import FLOAT, POINTER, Int, Val, ceil_div, round_up
+from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.products.parts import Epilogue
-from torch_disc.runtime.kernels.windows import Taps, places_of
+from torch_disc.runtime.kernels.windows import Taps
 
 # Where the polynomials are evaluated, besides infinity. The usual 1 and 2 for F(4x4) would round more.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -35,7 +32,7 @@ Lines = Callable[[Int], Val]  # from a place in a row-major square to the addres
 
 
 @functools.cache
-def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Toom-Cook's, along one axis: of the input, of the weight, and of the products."""
     points = np.array(POINTS[tile], float)
     others = [np.delete(points, i) for i in range(len(points))]
@@ -46,7 +43,7 @@ def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return of_input, of_weight, of_products
 
 
-def _times(k: Kernel, matrix: np.ndarray, column: Sequence[Val]) -> list[Val]:
+def times(k: Kernel, matrix: np.ndarray, column: Sequence[Val]) -> list[Val]:
     def combination(row: Sequence[float]) -> Val:
         (first, x), *rest = sorted(
             ((c, x) for c, x in zip(row, column, strict=True) if c), key=lambda t: t[0] != 1
@@ -58,20 +55,20 @@ def _times(k: Kernel, matrix: np.ndarray, column: Sequence[Val]) -> list[Val]:
     return list(map(combination, matrix.tolist()))
 
 
-def _square(k: Kernel, side: int, channels: int) -> Lines:
+def scratch_square(k: Kernel, side: int, channels: int) -> Lines:
     stride = 4 * round_up(channels, k.lanes) + 64  # so that the lines of a wide one fall in different sets
     memory = k.scratch(side * side * stride)
     return lambda place: memory + place * stride
 
 
-def _transform(k: Kernel, matrix: np.ndarray, channels: int, source: Lines, target: Lines) -> None:
+def transform(k: Kernel, matrix: np.ndarray, channels: int, source: Lines, target: Lines) -> None:
     """target = matrix @ source @ matrix.T, for each channel."""
     after, before = matrix.shape
-    half = _square(k, max(after, before), channels)
+    half = scratch_square(k, max(after, before), channels)
 
     def along_one_axis(read: Sequence[Val], written: Sequence[Val]) -> None:
         for column, ragged in vectors.runs(k, channels, channels, k.lanes):
-            values = _times(k, matrix, [k.load(line + 4 * column, FLOAT, k.lanes, ragged) for line in read])
+            values = times(k, matrix, [k.load(line + 4 * column, FLOAT, k.lanes, ragged) for line in read])
             for line, value in zip(written, values, strict=True):
                 k.store(line + 4 * column, value, ragged)
 
@@ -85,11 +82,11 @@ def _transform(k: Kernel, matrix: np.ndarray, channels: int, source: Lines, targ
         )
 
 
-def _points(k: Kernel, access: Access, line: Int) -> Lines:
+def at_points(k: Kernel, access: Access, line: Int) -> Lines:
     return lambda point: k.line_of(access, k.start_of(access, point), line)
 
 
-class _Tiles:
+class TileReader:
     def __init__(self, k: Kernel, tiles: Tiles) -> None:
         self.k, self.tiles, self.taps = k, tiles, Taps(k, tiles.window, tiles.channels)
         self.count = k.number(tiles.count.count)
@@ -104,7 +101,7 @@ def _in_runs(k: Kernel, count: Int, channels: int) -> Iterator[Val]:
         yield from k.range(task * together, k.min((task + 1) * together, count))
 
 
-def _is_finite(k: Kernel, lines: Lines, count: int, channels: int) -> Val:
+def is_finite(k: Kernel, lines: Lines, count: int, channels: int) -> Val:
     worst = k.variable(k.floats(0))
     for column, ragged in vectors.runs(k, channels, channels, k.lanes):
         values = [k.load(lines(i) + 4 * column, FLOAT, k.lanes, ragged) for i in range(count)]
@@ -113,68 +110,23 @@ def _is_finite(k: Kernel, lines: Lines, count: int, channels: int) -> Val:
 
 
 def write_tiles(k: Kernel, d: WinogradTiles) -> None:
-    of_input, _, of_products = _matrices(d.tile)
-    source, matrix = _Tiles(k, d.source), of_products.T if d.is_gradient else of_input
+    of_input, _, of_products = matrices(d.tile)
+    source, matrix = TileReader(k, d.source), of_products.T if d.is_gradient else of_input
     for tile in _in_runs(k, source.count, d.source.channels):
-        _transform(k, matrix, d.source.channels, source.pixels(tile), _points(k, d.points, tile))
+        transform(k, matrix, d.source.channels, source.pixels(tile), at_points(k, d.points, tile))
 
 
-def write_weights(k: Kernel, d: WinogradWeights) -> None:
-    matrix, taps = _matrices(d.tile)[1][:, :: -1 if d.is_flipped else 1], _square(k, 3, d.inputs)
-    item = ITEM_BYTES[d.weight.dtype]
-    for output in _in_runs(k, k.number(d.outputs), d.inputs):
-        start = k.start_of(d.weight, output)
-        for channel in k.range(0, d.inputs, k.lanes):
-            lines = [k.line_of(d.weight, start, k.min(channel + i, d.inputs - 1)) for i in range(k.lanes)]
-            for first in range(0, 9, k.lanes):
-                square = [
-                    vectors.read(k, at + first * item, d.weight.dtype, k.lanes, 9 - first) for at in lines
-                ]
-                for tap, column in enumerate(vectors.transposed(k, square)[: 9 - first], first):
-                    k.store(taps(tap) + 4 * channel, column)
-        _transform(k, matrix, d.inputs, taps, _points(k, d.points, output))
-
-
-def _under(tile: int, result: Int, tap: Int) -> Int:
+def under(tile: int, result: Int, tap: Int) -> Int:
     """The place in a tile of inputs that a tap of one of its results reads."""
     return (result // tile + tap // 3) * (tile + 2) + result % tile + tap % 3
 
 
-def write_results(k: Kernel, d: WinogradResults) -> None:
-    source, outputs, epilogue = _Tiles(k, d.source), d.branch.features, Epilogue(k, d.branch, 0)
-    results, table = _square(k, d.tile, outputs), k.stack(8 * 9)
-    for tile in _in_runs(k, source.count, outputs):
-        _transform(k, _matrices(d.tile)[2], outputs, _points(k, d.points, tile), results)
-        is_finite, target = _is_finite(k, results, d.tile**2, outputs), places_of(k, d.targets, tile)
-        first_row = tile // k.number(d.tiles_per_image) * k.number(d.rows_per_image)
-        for result in k.range(0, d.tile**2):
-            with k.when((row := target(result)) >= 0):
-                with k.when(~is_finite):
-                    for tap in k.range(0, 9):
-                        place = _under(d.tile, result, 8 - tap if d.is_flipped else tap)
-                        k.store(table + 8 * tap, source.pixels(tile)(place))
-                    _sum_directly(k, d, table, results(result))
-                epilogue(first_row + row, 0, outputs, [results(result)])
-
-
-def _sum_directly(k: Kernel, d: WinogradResults, table: Val, sums: Val) -> None:
-    for output in k.range(0, d.branch.features):
-        total, start = k.variable(k.constant(0, FLOAT)), k.start_of(d.weight, output)
-        for channel in k.range(0, d.source.channels):
-            line, part = k.line_of(d.weight, start, channel), k.constant(0, FLOAT)
-            for tap in range(9):
-                weight = vectors.read(k, line + tap * ITEM_BYTES[d.weight.dtype], d.weight.dtype, 0)
-                part = k.fma(k.load(k.load(table + 8 * tap, POINTER) + 4 * channel), weight, part)
-            total.value += part
-        k.store(sums + 4 * output, total.value)
-
-
 def write_gradient(k: Kernel, d: WinogradGradient) -> None:
-    source, grad, inputs = _Tiles(k, d.source), _Tiles(k, d.grad), d.source.channels
+    source, grad, inputs = TileReader(k, d.source), TileReader(k, d.grad), d.source.channels
     for output in _in_runs(k, d.grad.channels, inputs):
         taps = functools.partial(k.line_of, d.result, k.start_of(d.result, output))
-        _transform(k, _matrices(d.tile)[1].T, inputs, _points(k, d.points, output), taps)
-        with k.when(~_is_finite(k, taps, 9, inputs)):
+        transform(k, matrices(d.tile)[1].T, inputs, at_points(k, d.points, output), taps)
+        with k.when(~is_finite(k, taps, 9, inputs)):
             for tap in k.range(0, 9):
                 for column, ragged in vectors.runs(k, inputs, inputs, k.lanes):
                     k.store(taps(tap) + 4 * column, k.floats(0), ragged)
@@ -182,7 +134,7 @@ def write_gradient(k: Kernel, d: WinogradGradient) -> None:
                     for result in k.range(0, d.tile**2):
                         factor, x = (
                             grad.pixels(tile)(result),
-                            source.pixels(tile)(_under(d.tile, result, tap)),
+                            source.pixels(tile)(under(d.tile, result, tap)),
                         )
                         with k.when(factor.ne(grad.taps.zeros)):
                             for column, ragged in vectors.runs(k, inputs, inputs, k.lanes):

@@ -80,8 +80,8 @@ def tile(request, monkeypatch):
 @each_processor
 def test_winograd(processor, tile):
     function = with_gradients(([1, 1], [1, tile // 2], [1, 1], False, [0, 0], 1))
-    x, weight, bias = torch.randn(2, 19, 11, 10), torch.randn(21, 19, 3, 3), torch.randn(21)
-    kinds = {"WinogradTiles", "WinogradWeights", "WinogradResults", "WinogradGradient"}
+    x, weight, bias = torch.randn(3, 67, 19, 18), torch.randn(37, 67, 3, 3), torch.randn(37)
+    kinds = {"WinogradTiles", "WinogradResults", "WinogradGradient"}
     assert_kernels(processor, function, x, weight, bias, calls=kinds, tolerance=1e-5)
 
 
