@@ -60,7 +60,7 @@ def _summed(
     axis: int,
     combine: Combine = hlo.add,
 ) -> Value:
-    """Combine terms that are not negative, or else add, along an `axis` that the result's `shape` lacks.
+    """Combine `length` terms along an `axis` that the result's `shape` lacks, starting from 0.
 
     `terms` makes them from what it picks along such an axis of its operands. A compiler that would store
     them all gets a few at a time.
@@ -95,16 +95,12 @@ def _distances(x1: Value, x2: Value, p: float, skips_nan: bool) -> Value:
     shape = (*broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2])
 
     def terms(pick: Pick) -> Value:
-        differences = hlo.unsqueeze(pick(left, left.rank - 2), left.rank) - hlo.unsqueeze(
-            pick(right, right.rank - 2), right.rank - 1
-        )
-        return _magnitudes(
-            hlo.where(hlo.is_nan(differences), 0, differences) if skips_nan else differences, p
-        )
+        u, v = pick(left, left.rank - 2), pick(right, right.rank - 2)
+        gaps = hlo.unsqueeze(u, u.rank) - hlo.unsqueeze(v, v.rank - 1)
+        return _magnitudes(hlo.where(hlo.is_nan(gaps), 0, gaps) if skips_nan else gaps, p)
 
-    return _root(
-        _summed(terms, x1.shape[-1], x1, shape, len(shape) - 2, hlo.maximum if p == math.inf else hlo.add), p
-    )
+    combine = hlo.maximum if p == math.inf else hlo.add
+    return _root(_summed(terms, x1.shape[-1], x1, shape, len(shape) - 2, combine), p)
 
 
 def _pulls(

@@ -21,7 +21,6 @@ from torch_disc.traits import Trait
 aten = torch.ops.aten
 
 LEAST_LOSS = 1e6  # nanoseconds
-SORTED_ELEMENTS = 1 << 20  # any sort of this many loses that much
 FUSED_ATTENTION_SCORES = 1 << 24
 
 _FUSED_ATTENTION = tuple(

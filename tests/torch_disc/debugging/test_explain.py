@@ -9,7 +9,6 @@ from torch import nn
 
 import torch_disc
 from support import counting
-from torch_disc.planning.library import SORTED_ELEMENTS
 
 
 def function(x):
@@ -125,7 +124,7 @@ def test_a_compiled_model_keeps_its_options(how):
 
 
 def test_a_library_call_is_told_from_a_fallback():
-    report = torch_disc.explain(lambda x: (x + 1).sort(), torch.randn(SORTED_ELEMENTS))
+    report = torch_disc.explain(lambda x: (x + 1).sort(), torch.randn(1 << 20))
     (call,) = report.library_calls
     assert (call.op, call.file, report.fallbacks) == ("aten.sort", __file__, [])
     assert "library    aten.sort is faster in ATen" in str(report)
@@ -133,7 +132,7 @@ def test_a_library_call_is_told_from_a_fallback():
 
 def test_a_strict_model_is_explained_with_the_plan_that_it_runs():
     compiled = torch.compile(lambda x: (x + 1).sort(), backend="disc", options={"fallback": False})
-    report = torch_disc.explain(compiled, torch.randn(SORTED_ELEMENTS))
+    report = torch_disc.explain(compiled, torch.randn(1 << 20))
     assert not report.library_calls and "aten.sort" in report.regions[0].ops
 
 
