@@ -13,6 +13,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.backends.cpu import get_cpu_capability
 
 from torch_disc.lowering.ir.graph import Graph, Node, Source, TensorType, Var
 from torch_disc.lowering.ir.shapes import Size
@@ -78,7 +79,7 @@ def _assumptions(graph: Graph) -> dict[str, str]:
         if not is_versioned(rule_of(node).function):
             raise Unfit(f"{node.name} has a lowering of the user's own")
         if node.name.endswith("int4pack_mm_for_cpu"):  # ATen packs such a weight to suit the processor
-            found["int4_packing"] = torch.backends.cpu.get_cpu_capability()
+            found["int4_packing"] = get_cpu_capability()
     return found
 
 

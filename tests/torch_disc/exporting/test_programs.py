@@ -9,6 +9,7 @@ import torch_disc
 from support import assert_same, counting
 from torch_disc import ConfigurationError
 from torch_disc.cli import main
+from torch_disc.exporting import contents, stored_graph
 from torch_disc.traits import Trait
 
 
@@ -128,3 +129,34 @@ def test_a_decoder_with_a_static_cache_generates_eagers_tokens(tmp_path):
         assert len(loaded._executables.choose((1,)).program.overwrites) >= 2  # the keys and values
     with pytest.raises(IndexError):
         loaded(input_ids=tokens[:, :1], cache_position=torch.tensor([2048]))
+
+
+def quantization(name):
+    from torchao import quantization as ao
+    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+
+    return {
+        "int8": ao.Int8WeightOnlyConfig(),
+        "int8 activations": ao.Int8DynamicActivationInt8WeightConfig(),
+        "int4": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
+        "packed int4": PrototypeInt4WeightOnlyConfig(group_size=32),
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["int8", "int8 activations", "int4", "packed int4"])
+def test_a_quantized_model_stays_narrow_and_runs_by_every_route(name, tmp_path, monkeypatch):
+    model, path = nn.Sequential(nn.Linear(128, 128)).eval(), tmp_path / "model.disc"
+    pytest.importorskip("torchao.quantization").quantize_(model, quantization(name))
+    x = torch.randn(5, 128)
+    with torch.no_grad():
+        want = model(x)
+    torch_disc.export(model, (torch.ones(3, 128),), path, ({0: Dim("rows", min=2, max=8)},))
+    assert sum(weight.nbytes for weight in contents.read(path).weights().values()) < 128 * 128 * 1.5
+    assert_same(torch_disc.load(path)(x), want, atol=1e-4, rtol=1e-4)
+
+    if name == "packed int4":  # ATen would read this weight in another order here
+        monkeypatch.setattr(stored_graph, "get_cpu_capability", lambda: "another")
+    loaded = torch_disc.load(path, executables=False)
+    with counting() as change:
+        assert_same(loaded(x), want, atol=1e-4, rtol=1e-4)
+    assert change.tiers == {"exact" if name == "packed int4" else "bucket": 1}
