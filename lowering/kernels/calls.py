@@ -19,6 +19,7 @@ from torch_disc.kernel_specs import (
     Description,
     Digit,
     Extent,
+    Gathering,
     to_spec,
 )
 from torch_disc.lowering import hlo
@@ -69,6 +70,8 @@ class Call:
 
     def read(self, source: Matrices, has_fixed_lines: bool = False) -> Access:
         assert not self._results
+        last = source.tensor.shape[0] - 1 if source.numbers else 0
+        gathering = Gathering(self.read(source.numbers), self.argument(last)) if source.numbers else None
         self._operands.append(source.tensor)
         return Access(
             len(self._operands),
@@ -77,6 +80,7 @@ class Call:
             self.axis(source.batches),
             self.axis(source.lines, has_fixed_lines),
             self.axis(source.columns, is_fixed=True),
+            gathering,
         )
 
     def write(

@@ -60,6 +60,7 @@ def use_lines(block: Block, seed: Operation) -> None:
 
     group.grow(admits)
     terms = group.terms()
+    terms.looks_up = True
     for op in group.members:
         result = op.results[0]
         if op.name == "reduce":

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import stablehlo
 from torch_disc.kernel_specs import OPERATIONS, Apply, Constant, Term
 from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.kernels.calls import Call, dtype_name
-from torch_disc.lowering.kernels.views import Matrices, Move, is_widening, source_of
+from torch_disc.lowering.kernels.views import Matrices, Move, is_widening, looked_up, source_of
 
 Sizes: TypeAlias = tuple[int, int, int]  # of the batches, lines and columns
 Draft: TypeAlias = Term | Matrices
@@ -51,6 +51,7 @@ class Terms:
         self.copies = (
             0  # moved tensors that the compiler must store, since no vector runs through their source
         )
+        self.looks_up = False  # whether the kernel finds each line by itself, so that it can follow a gather
         self._inlines = inlines
         self._found: dict[object, int | None] = {}
 
@@ -78,6 +79,8 @@ class Terms:
         elif op and is_elementwise(op) and self._inlines(op) and not any(move.repeats for move in moves):
             operands = [self.of(x, sizes, moves) for x in op.operands]
             found = None if None in operands else self.apply(op, [x for x in operands if x is not None])
+        elif op and self.looks_up and (rows := looked_up(op, moves, sizes)):
+            found = self.add(rows)
         if found is None and (memory := Matrices.of(tensor, moves, sizes)):
             self.copies += source is not None
             found = self.add(memory)

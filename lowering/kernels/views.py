@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
+from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.kernel_specs import COLUMN_RUN
 from torch_disc.lowering.hlo.record import Operation, Tensor
@@ -110,6 +111,7 @@ class Matrices:
     batches: Digits
     lines: Digits
     columns: Digits
+    numbers: Matrices | None = None  # of the tensor's rows, if each line is one that is looked up
 
     @classmethod
     def of(cls, tensor: Tensor, moves: Sequence[Move], sizes: Sequence[int]) -> Matrices | None:
@@ -124,6 +126,29 @@ class Matrices:
         if columns and (columns[-1][1] > 1 or (len(columns) > 1 and columns[-1][0] % COLUMN_RUN)):
             return None
         return cls(tensor, view.start, *axes)
+
+
+def looked_up(op: Operation, moves: Sequence[Move], sizes: Sequence[int]) -> Matrices | None:
+    """The table of a gather of whole rows, if each line is one of them."""
+    if op.name != "gather" or len(op.operands[0].shape) != 2 or sizes[0] != 1:
+        return None
+    (table, numbers), width = op.operands, op.operands[0].shape[1]
+    axes = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
+    is_rows = list(op.attributes["slice_sizes"]) == [1, width] and list(axes.start_index_map) == [0]
+    result = Matrices.of(op.results[0], moves, sizes) if is_rows and numbers.dtype.is_signed else None
+    if result is None or result.columns != ((width, 1),) or numbers.dtype.itemsize < 4:
+        return None
+    if any(step % width for step in (result.start, *(stride for _, stride in result.lines))):
+        return None
+    lines = tuple((size, stride // width) for size, stride in result.lines)
+    return Matrices(
+        table,
+        0,
+        (),
+        ((table.shape[0], width),),
+        result.columns,
+        Matrices(numbers, result.start // width, (), lines, ()),
+    )
 
 
 def is_widening(op: Operation) -> bool:

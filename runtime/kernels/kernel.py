@@ -8,7 +8,7 @@ from typing import Any
 from torch_disc.errors import KernelError
 from torch_disc.kernel_specs import ITEM_BYTES, Access, Argument, Axis, Extent, Number
 from torch_disc.runtime.kernels import team
-from torch_disc.runtime.kernels.code import INDEX, POINTER, VOID, Code, Int, Module, Val, round_up
+from torch_disc.runtime.kernels.code import INDEX, POINTER, VOID, WORD, Code, Int, Module, Val, round_up
 from torch_disc.runtime.kernels.processors import CACHE_LINE
 
 
@@ -49,6 +49,11 @@ class Kernel(Code):
         return self.buffer(access.buffer) + elements * ITEM_BYTES[access.dtype]
 
     def line_of(self, access: Access, start: Val, line: Int) -> Val:
+        if access.gathering:
+            numbers = access.gathering.numbers
+            at = self.line_of(numbers, self.start_of(numbers, 0), line)
+            number = self.cast(self.load(at, INDEX if numbers.dtype == "int64" else WORD), INDEX)
+            line = self.min(self.max(number, 0), self.number(access.gathering.last))
         return start + self.offset(access.lines, line) * ITEM_BYTES[access.dtype]
 
     @property

@@ -21,7 +21,16 @@ T = TypeVar("T")
 # Every call starts with two arguments: how many threads its work would repay, and whether a kernel follows.
 WORKERS, LINGERS = 0, 1
 COLUMN_RUN = 16  # columns that lie in several runs have a multiple of this in each
-ITEM_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1, "bool": 1}
+ITEM_BYTES = {
+    "float32": 4,
+    "int32": 4,
+    "int64": 8,
+    "bfloat16": 2,
+    "float16": 2,
+    "int8": 1,
+    "uint8": 1,
+    "bool": 1,
+}
 ITEM_BYTES["int8 pair"] = 1  # counted as the int8 that it starts at
 # The StableHLO operations that a formula may apply. Each works on float32 or on truth values.
 OPERATIONS = frozenset({
@@ -34,7 +43,8 @@ _CLASSES: dict[str, type] = {}
 
 
 def described(cls: type[T]) -> type[T]:
-    _CLASSES[cls.__name__] = cls
+    if _CLASSES.setdefault(cls.__name__, cls) is not cls:
+        raise TypeError(f"Two descriptions are named {cls.__name__}.")
     return cls
 
 
@@ -81,6 +91,16 @@ class Access:
     batches: Axis = ()
     lines: Axis = ()
     columns: Axis = ()  # of plain numbers; the last stride is 1, or 0 for a repeated element
+    gathering: Gathering | None = None  # gives the number that `lines` then takes
+
+
+@described
+@dataclass(frozen=True)
+class Gathering:
+    """Each line is a row of a table, as in an embedding. Its number is clamped, as in StableHLO."""
+
+    numbers: Access  # int32 or int64, one for each line
+    last: Number
 
 
 @described

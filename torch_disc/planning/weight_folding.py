@@ -115,16 +115,10 @@ def _prepare_convolutions(
 
 
 def _order(convolution: Node) -> tuple[int, ...]:
-    """Window first, except where the kernel is read as a matrix with a row for each output."""
-    kernel, result = convolution.args[1].tensor.shape, convolution.result.tensor.shape
-    pixels = numel((result[0], *result[2:]))
-    is_tiling = tuple(convolution.arguments["stride"]) == kernel[2:]
-    if (
-        is_tiling
-        or numel(kernel[2:]) == 1
-        or not is_static(pixels, *kernel)
-        or (2 * pixels <= kernel[0] and kernel[1] > 1)
-    ):
+    """Window first, except where the kernel is read as a matrix, or transformed as Winograd's are."""
+    kernel, stride = convolution.args[1].tensor.shape, tuple(convolution.arguments["stride"])
+    may_transform = kernel[2:] == (3, 3) and set(stride) == {1} and kernel[1] > 1
+    if may_transform or stride == kernel[2:] or numel(kernel[2:]) == 1:
         return tuple(range(len(kernel)))
     return (*range(2, len(kernel)), 1, 0)
 

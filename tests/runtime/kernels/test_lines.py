@@ -56,3 +56,19 @@ def test_elementary_functions_over_their_whole_range(name):
     assert f"aten.{name}" in program.kernel_ops
     [got], want = run_on(HOST, program, x, torch.ones_like(x)), getattr(torch, name)(x.double()).float()
     torch.testing.assert_close(got, want, rtol=5e-7, atol=2e-38, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_embeddings_are_looked_up_by_the_norm_that_follows(dtype):
+    def embed(tokens, places, words, positions):
+        return torch.layer_norm(torch.embedding(words, tokens) + torch.embedding(positions, places), (70,))
+
+    tokens, places = torch.randint(50, (3, 21), dtype=dtype), torch.randperm(21)[None]
+    tokens[0, :2] = torch.tensor([0, 49])
+    program = assert_kernels(
+        HOST, embed, tokens, places, torch.randn(50, 70), torch.randn(21, 70), calls=["Lines"]
+    )
+    assert "stablehlo.gather" not in program.stablehlo
+
+    tokens[1, :2] = torch.tensor([-(2**31), 2**31 - 1])  # the check fails, and no page past the table is read
+    assert run_on(HOST, program, tokens, places, torch.randn(50, 70), torch.randn(21, 70))[-1] != 0
