@@ -17,7 +17,11 @@ from torch_disc.traits import Trait
 if TYPE_CHECKING:
     from torch_disc.runtime.compilers.xla import Link
 
-XLA_FLAGS: dict[str, bool | int | str] = {}
+XLA_FLAGS: dict[str, bool | int | str] = {
+    # What goes into CUDA graphs. By default each convolution is launched apart, and splits the graph.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,DYNAMIC_SLICE_FUSION",
+    "xla_gpu_graph_min_graph_size": 2,
+}
 DETERMINISTIC_FLAGS = {
     "xla_gpu_deterministic_ops": True,
     # Without this, a scatter becomes a loop with one kernel for each index.
