@@ -280,9 +280,9 @@ class Code:
         function = f"llvm.masked.{name}.{_mangled(element, lanes)}.p0"
         return self.call(function, operands, *((element, lanes) if name == "load" else ()))
 
-    def prefetch(self, address: Val) -> None:
-        """Into the second-level cache. No address can fault."""
-        self.call("llvm.prefetch.p0", [address, *(self.constant(n, WORD) for n in (0, 2, 1))])
+    def prefetch(self, address: Val, level: int = 2) -> None:
+        """Into that level of the cache. No address can fault."""
+        self.call("llvm.prefetch.p0", [address, *(self.constant(n, WORD) for n in (0, 4 - level, 1))])
 
     def atomic_load(self, address: Val) -> Val:
         return self.emit(INDEX, 0, f"load atomic i64, {address} seq_cst, align 8")

@@ -10,6 +10,7 @@ from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 from torch_disc.runtime.kernels.quantized import multiply_add, no_sums
 
 UNROLLED_MULTIPLIES = 96
+WIDE_PANEL, STEPS_AHEAD = 3 * CACHE_LINE, 8  # at this many bytes a step, a panel is fetched ahead
 
 
 def tile_height(processor: Processor, vectors: int) -> int:
@@ -107,6 +108,9 @@ class Tile:
         def multiply(lines: Sequence[Val], panel: Val, step: Val) -> None:
             at = panel + step * self.panel_stride
             columns = [k.load(at + v * width, FLOAT, k.lanes) for v in range(self.vectors)]
+            if self.vectors * width >= WIDE_PANEL:
+                for part in range(0, self.vectors * width, CACHE_LINE):
+                    k.prefetch(at + (STEPS_AHEAD * self.panel_stride + part), level=1)
             for line, row in zip(lines, totals, strict=True):
                 factor = k.splat(k.load(line + step * self.step_stride))
                 for column, total in zip(columns, row, strict=True):

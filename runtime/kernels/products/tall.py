@@ -65,6 +65,9 @@ class _Tall:
         self.ahead = Prefetcher(k)
         self.held = k.variable(-1)  # the block that is packed
 
+    def is_one_pass(self, branch: Branch) -> bool:
+        return len(branch.weights) == 1 and self.product.depth <= self.tiling.depth
+
     def split(self, batches: Int, rows: Int) -> tuple[Any, Any]:
         """The features and the rows of a task. Rows are split last: each part packs the weight again."""
         k, t = self.k, self.tiling
@@ -73,6 +76,8 @@ class _Tall:
         panels = parts.block_count(self.product, t.panel)
         size = k.max(1, k.min(panels // ceil_div(wanted, groups), t.block // t.panel)) * t.panel
         blocks = parts.block_count(self.product, size)
+        if not all(map(self.is_one_pass, self.product.branches)):  # no task can then use another's packing
+            wanted = ceil_div(wanted * 2, TASKS_PER_WORKER)
         groups = k.max(groups, k.min(ceil_div(wanted, blocks), rows // SLAB))
         unit = HEIGHT if self.product.x.along_depth else SLAB
         return size, k.max(round_up(ceil_div(rows, groups), unit), unit)
@@ -94,7 +99,7 @@ class _Tall:
     def task(self, branch: Branch, batch: Int, first: Val, count: Val, top: Val, end: Val, held: Val) -> None:
         k, product, t = self.k, self.product, self.tiling
         x, epilogue = Batch(k, product.x.terms, batch), parts.Epilogue(k, branch, batch)
-        is_one_pass = len(branch.weights) == 1 and product.depth <= t.depth
+        is_one_pass = self.is_one_pass(branch)
         for index, weight in enumerate(branch.weights):
             for level in k.range(0, product.depth, t.depth):
                 steps, is_last = k.min(t.depth, product.depth - level), level + t.depth >= product.depth
