@@ -31,6 +31,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (*_SYMBOLIC, int, float, bool)
 # Hints for the tracer, which do nothing at run time.
 _TRACE_HINTS = {aten._assert_tensor_metadata.default}
+# The place of a result that only the op's own backward can read. It is dropped if nothing does.
+_WORKSPACES = {aten.mkldnn_rnn_layer.default: 3}
 _WITH_EFFECTS = torch.ops.higher_order.with_effects
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _LIBRARY_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
@@ -104,6 +106,10 @@ class _Importer:
         if defines and isinstance(example, torch.SymFloat):
             self.meet(example)
         result = _result(node.name, example, bool(node.users))
+        if op in _WORKSPACES and not any(
+            user.args[1] == _WORKSPACES[op] and user.users for user in node.users
+        ):
+            result = tuple(None if i == _WORKSPACES[op] else var for i, var in enumerate(result))
         if defines or not (isinstance(example, _NUMBERS) and _is_size_arithmetic(node)):
             self._add(node, op, args, kwargs, result, defines)
         return result

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_disc.kernel_specs import THIN_ROWS, Access, Attention
+from torch_disc.kernel_specs import THIN_ROWS, Access, Attention, Description
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.shapes import Dim, is_static
@@ -55,10 +55,11 @@ def write_heads(call: Call, dtype: torch.dtype, shape: Sequence[Dim]) -> Access:
 
 
 def attend(
-    query: Value, key: Value, value: Value, mask: Value | None, diagonal: Dim | None, scale: Value
-) -> list[Value]:
+    query: Value, key: Value, value: Value, mask: Value | None, diagonal: Dim | None, scale: Value,
+    call: Call | None = None, extended: Callable[[Attention], Description] = lambda plain: plain,
+) -> list[Value]:  # fmt: skip
     """The result and each query's logsumexp. The mask has four axes, and a float32 for each key."""
-    b, call = query.builder, Call(query.builder)
+    b, call = query.builder, call or Call(query.builder)
     batch, heads, queries, _ = map(int, b.stored_shape(query.shape))
     width = int(value.shape[3])
     read = functools.partial(read_heads, call, like=query)
@@ -79,5 +80,5 @@ def attend(
         result,
         logsumexp,
     )
-    results = call.emit(description, work(query, key, value), [b.where])
+    results = call.emit(extended(description), work(query, key, value), [b.where])
     return [hlo.transpose(results[0], (0, 2, 1, 3)), results[1]]

@@ -23,7 +23,7 @@ FLOOR = torch.finfo(torch.float32).min
 
 
 def write_attention(k: Kernel, attention: Attention) -> None:
-    (_Thin if attention.is_thin else _Tiled)(k, attention).write()
+    (_Thin if attention.is_thin else Tiled)(k, attention).write()
 
 
 class Head:
@@ -63,7 +63,7 @@ class _Form:
         return self.k.select(total.eq(0), 0, top + elementary.log(self.k, total))
 
 
-class _Tiled(_Form):
+class Tiled(_Form):
     def __init__(self, k: Kernel, a: Attention) -> None:
         super().__init__(k, a)
         self.panel, self.height = 2 * k.lanes, tile_height(k.processor, 2)

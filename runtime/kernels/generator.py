@@ -16,16 +16,20 @@ from torch_disc.runtime.kernels.code import Module
 from torch_disc.runtime.kernels.columns import write_columns
 from torch_disc.runtime.kernels.convolution import depthwise, winograd, winograd_results
 from torch_disc.runtime.kernels.elementwise import write_elementwise
+from torch_disc.runtime.kernels.flex import write_flex_attention
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.lines import write_lines
 from torch_disc.runtime.kernels.processors import Processor
 from torch_disc.runtime.kernels.products import write_product
+from torch_disc.runtime.kernels.products.grouped import write_grouped_product
 from torch_disc.runtime.kernels.scatter import write_scatter
 from torch_disc.runtime.kernels.swaps import write_row_swap
 from torch_disc.specs import KernelSpec
 
 WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Product": write_product,
+    "GroupedProduct": write_grouped_product,
+    "FlexAttention": write_flex_attention,
     "Lines": write_lines,
     "Depthwise": depthwise.write_depthwise,
     "DepthwiseGradient": depthwise.write_depthwise_gradient,

@@ -43,10 +43,10 @@ class Tiling:
 
 
 def write(k: Kernel, product: Product) -> None:
-    _Tall(k, product).write()
+    Tall(k, product).write()
 
 
-class _Tall:
+class Tall:
     def __init__(self, k: Kernel, product: Product) -> None:
         self.k, self.product = k, product
         self.tiling = t = Tiling.of(k.processor, product)

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from torch_disc.kernel_specs import ITEM_BYTES, Access, Apply, Factor, Product, Term
+from torch_disc.kernel_specs import ITEM_BYTES, Access, Apply, Branch, Factor, Product, Term
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, WORD, Int, Val, Variable, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch, Line
@@ -29,7 +29,7 @@ def fits(product: Product) -> bool:
 
 
 def write(k: Kernel, product: Product) -> None:
-    _Thin(k, product).write()
+    Thin(k, product).write()
 
 
 class _Weight:
@@ -66,7 +66,7 @@ class _Weight:
                 self.inner, self.scale = unrounded(inner), scale
 
 
-class _Thin:
+class Thin:
     def __init__(self, k: Kernel, product: Product) -> None:
         assert isinstance(product.rows.count, int)
         self.k, self.product, self.rows = k, product, range(product.rows.count)
@@ -98,22 +98,25 @@ class _Thin:
                 self.copy_rows(batch)
                 held.value = batch
             for branch, first, count in parts.blocks_of(k, product, task % blocks, size):
-                sums = self.sums[: len(branch.weights)]
-                for weight, own in zip(branch.weights, sums, strict=True):
-                    if int4 := Int4.of(weight.terms):
-                        self.nibbles(weight, int4, first, count, own)
-                    elif weight.along_depth:
-                        self.dots(weight, batch, first, count, own)
-                    else:
-                        self.scaled_lines(weight, batch, first, count, own, 2 * TOGETHER)
-                epilogue = parts.Epilogue(k, branch, batch)
-                for row in self.rows:
-                    epilogue(row, first, count, [own[row] for own in sums])
+                self.task(branch, batch, first, count)
 
-    def copy_rows(self, batch: Int) -> None:
+    def task(self, branch: Branch, batch: Int, first: Val, count: Val, top: Int = 0) -> None:
+        sums = self.sums[: len(branch.weights)]
+        for weight, own in zip(branch.weights, sums, strict=True):
+            if int4 := Int4.of(weight.terms):
+                self.nibbles(weight, int4, first, count, own)
+            elif weight.along_depth:
+                self.dots(weight, batch, first, count, own)
+            else:
+                self.scaled_lines(weight, batch, first, count, own, 2 * TOGETHER)
+        epilogue = parts.Epilogue(self.k, branch, batch)
+        for row in self.rows:
+            epilogue(top + row, first, count, [own[row] for own in sums])
+
+    def copy_rows(self, batch: Int, top: Int = 0) -> None:
         k, depth, x = self.k, self.product.depth, Batch(self.k, self.product.x.terms, batch)
         for row, target in enumerate(self.x):
-            parts.copy_line(k, x, row, 0, depth, depth, target)
+            parts.copy_line(k, x, top + row, 0, depth, depth, target)
             for size, sums in self.group_sums.items():
                 for group in k.range(0, depth // size):
                     total = vectors.folded(k, k.load(target + group * (4 * size), FLOAT, size), operator.add)
