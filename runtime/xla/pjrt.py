@@ -291,6 +291,7 @@ def plugin_client(name: str, library: str, options: Mapping[str, Any]) -> Any:
 
 def jax_plugin_client(name: str, options: Mapping[str, Any]) -> Any:
     """A client of a plugin that is packaged for JAX, and so must be loaded by JAX, once for both of us."""
+    _quiet()  # importing jax is too late for that, once jaxlib is loaded
     from jax._src import xla_bridge
 
     xla_bridge._discover_and_register_pjrt_plugins()  # starts no client
