@@ -33,7 +33,7 @@ def _is_step(op: Operation) -> bool:
 def _is_in_memory(x: Tensor) -> bool:
     if source := source_of(x, ()):
         return source[0].numel >= x.numel and _is_in_memory(source[0])
-    return x.producer is None or x.producer.name in _UNFUSED
+    return x.producer is None or _is_stored_anyway(x)
 
 
 def _is_stored_anyway(x: Tensor) -> bool:

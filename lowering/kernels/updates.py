@@ -14,6 +14,7 @@ import torch
 
 from torch_disc.kernel_specs import Formula, Store
 from torch_disc.kernel_specs.training import Elementwise
+from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call
@@ -34,7 +35,10 @@ def use_updates(block: Block, targets: Mapping[int, Tensor]) -> list[int]:
 
     The module then returns a meaningless byte in such a result's place.
     """
-    return sorted(i for update in _updates(block, targets) if _write(block, update) for i in update.targets)
+    first = len(block.b.operations)
+    results = {i: x for update in _updates(block, targets) for i, x in _write(block, update).items()}
+    block.return_instead(block.b.operations[first:], results)
+    return sorted(results)
 
 
 def _updates(block: Block, targets: Mapping[int, Tensor]) -> list[_Update]:
@@ -85,10 +89,11 @@ def _made_of_old_values(block: Block, update: _Update) -> set[Tensor] | None:
     return found
 
 
-def _write(block: Block, update: _Update) -> bool:
+def _write(block: Block, update: _Update) -> dict[int, Value]:
+    """Emits the call, if it is safe, and gives what stands for each result."""
     if not 0 < len(update.members) <= MOST_MEMBERS or (old := _made_of_old_values(block, update)) is None:
-        return False
-    b, call, terms = block.b, Call(block.b), Terms(update.members.__contains__)
+        return {}
+    call, terms = Call(block.b), Terms(update.members.__contains__)
     results = [block.returned.operands[i] for i in update.targets]
     count = results[0].numel
     wanted, whole = operand_terms(terms, results, (1, 1, count)), (0, (), (), View.dense(count).digits)
@@ -97,14 +102,13 @@ def _write(block: Block, update: _Update) -> bool:
     shared = (read for read in reads if read.tensor in old and read.tensor.numel == count)
     is_wide = max(len(reads), len(results)) > MOST_OPERANDS
     if is_wide or any(read != Matrices(read.tensor, *whole) for read in shared):
-        return False
+        return {}
     described, numbers = terms.described(call, wanted)
     places = (call.read(Matrices(target, *whole)) for target in update.targets.values())
     description = Elementwise(call.argument(count), Formula(described, tuple(map(Store, numbers, places))))
     for _ in results:
         call.give(torch.bool, ())
-    first, serves = len(b.operations), list(dict.fromkeys(op.where for op in update.members))
+    serves = list(dict.fromkeys(op.where for op in update.members))
     with next(iter(update.members)).ir.location:
         values = call.emit(description, count * len(described) * TERM_COST, serves)
-    block.return_instead(b.operations[first:], dict(zip(update.targets, values, strict=True)))
-    return True
+    return dict(zip(update.targets, values, strict=True))
