@@ -6,8 +6,8 @@ and each row takes its updates in their own order, as in eager.
 
 from __future__ import annotations
 
-from torch_disc.kernel_specs import ITEM_BYTES, Access
-from torch_disc.kernel_specs.training import Lookup, Scatter
+from torch_disc.kernel_specs import Access
+from torch_disc.kernel_specs.training import Scatter
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import BYTES, FLOAT, INDEX, POINTER, WORD, Val
 from torch_disc.runtime.kernels.formulas import OPERATIONS, Batch
@@ -21,11 +21,6 @@ ALWAYS_FRESH, HUGE_PAGE, MADV_HUGEPAGE = 32 << 20, 2 << 20, 14
 def _position(k: Kernel, positions: Access, number: Val) -> Val:
     element = WORD if positions.dtype == "int32" else INDEX
     return k.cast(k.load(k.buffer(positions.buffer) + number * BYTES[element], element), INDEX)
-
-
-def _looked_up(k: Kernel, lookup: Lookup, number: Val) -> Val:
-    row = k.min(k.max(_position(k, lookup.positions, number), 0), k.number(lookup.length) - 1)
-    return k.line_of(lookup.table, k.start_of(lookup.table, 0), row)
 
 
 def _ask_for_huge_pages(k: Kernel, start: Val, size: Val) -> None:
@@ -42,15 +37,9 @@ def write_scatter(k: Kernel, d: Scatter) -> None:
 
     def merge(number: Val) -> None:
         line, target = updates.line(number), k.line_of(d.result, result, _position(k, d.positions, number))
-        sources = [(_looked_up(k, lookup, number), lookup.table.dtype) for lookup in d.lookups]
         for column, ragged in vectors.runs(k, d.columns, d.columns, k.lanes):
-            vector, at = line.at(column, ragged), target + 4 * column
-            vector.computed = [
-                vectors.read(k, row + column * ITEM_BYTES[dtype], dtype, k.lanes, ragged)
-                for row, dtype in sources
-            ]
-            old = k.load(at, FLOAT, k.lanes, ragged)
-            k.store(at, OPERATIONS[d.op](k, old, vector[len(d.updates) - 1]), ragged)
+            old = k.load(at := target + 4 * column, FLOAT, k.lanes, ragged)
+            k.store(at, OPERATIONS[d.op](k, old, line.read(column, ragged)), ragged)
 
     _ask_for_huge_pages(k, result, length * (4 * d.columns))
     for task in k.tasks(shares):

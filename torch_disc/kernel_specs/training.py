@@ -56,16 +56,6 @@ class Elementwise:
 
 @described
 @dataclass(frozen=True)
-class Lookup:
-    """Line n is the table's line at position n, clamped."""
-
-    positions: Access  # int32 or int64, side by side
-    table: Access
-    length: Number  # of the table
-
-
-@described
-@dataclass(frozen=True)
 class Scatter:
     """Merges line n of the updates into the result's line at position n, in order. A bad one is dropped."""
 
@@ -73,8 +63,7 @@ class Scatter:
     length: Number  # of the result
     count: Number  # of the updates
     columns: int
-    positions: Access
+    positions: Access  # int32 or int64, side by side
     start: tuple[Term, ...]  # the last is what the result holds at first
-    lookups: tuple[Lookup, ...]  # the updates' Computed terms
     updates: tuple[Term, ...]
     result: Access
