@@ -206,8 +206,9 @@ class Builder:
         nested, self.operations = self.operations, outer
         values = [Value(self, operation.results[i], t, tuple(s)) for i, (t, s) in enumerate(results)]
         if self._records:
-            inner = {x for op in nested for x in op.results}
-            captured = [x for op in nested for x in op.operands if x.producer and x not in inner]
+            inner = {x.ir for op in nested for x in op.results}
+            inner.update(x for region in operation.regions for block in region for x in block.arguments)
+            captured = [x for op in nested for x in op.operands if x.ir not in inner]
             read, made = [*map(self.tensor, operands), *captured], list(map(self.tensor, values))
             outer.append(
                 Operation(operation, name.rpartition(".")[2], read, made, attributes, nested, self.where)
