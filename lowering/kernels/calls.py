@@ -25,7 +25,7 @@ from torch_disc.kernel_specs import (
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.hlo.record import Operation, Tensor
-from torch_disc.lowering.ir.shapes import Dim, is_static, numel
+from torch_disc.lowering.ir.shapes import Dim, Shape, is_static, numel
 from torch_disc.lowering.kernels.views import Digits, Matrices
 
 WORK_PER_THREAD = 1 << 18  # in multiply-adds of a product: a few microseconds
@@ -43,11 +43,12 @@ class Call:
         self.b = b
         self._operands: list[Tensor] = []
         self._results: list[tuple[torch.dtype, Sequence[Dim]]] = []
-        self._arguments: list[Dim] = [1, 1]
+        self._arguments: list[Shape] = [(1,), (1,)]  # the factors of each
         self._aliases: list[tuple[int, int]] = []  # a result, and the operand whose memory it takes
 
-    def argument(self, number: Dim) -> Argument:
-        self._arguments.append(number)
+    def argument(self, *factors: Dim) -> Argument:
+        """Their product."""
+        self._arguments.append(factors)
         return Argument(len(self._arguments) - 1)
 
     def axis(self, digits: Digits, is_fixed: bool = False) -> Axis:
@@ -61,7 +62,7 @@ class Call:
 
     def extent(self, shape: Sequence[Dim]) -> Extent:
         """Of some axes taken as one, without their padding."""
-        count, shape = self.argument(numel(shape)), [size for size in shape if size != 1]
+        count, shape = self.argument(*shape), [size for size in shape if size != 1]
         if is_static(*shape[1:]):
             return Extent(count, (Digit(0, 1),))
         strides = (numel(self.b.stored_shape(shape[axis + 1 :])) for axis in range(len(shape)))
@@ -108,7 +109,7 @@ class Call:
     def emit(self, description: Description, work: int, serves: Sequence[str]) -> list[Value]:
         """`work` is in multiply-adds, and `serves` has the ATen op and the user's line of each part."""
         b, self.spec, self.serves = self.b, to_spec(description), serves
-        self._arguments[WORKERS] = min(max(work // WORK_PER_THREAD, 1), 1 << 16)
+        self._arguments[WORKERS] = (min(max(work // WORK_PER_THREAD, 1), 1 << 16),)
         operands = [self._numbers(), *(Value(b, x.ir, x.dtype, x.shape) for x in self._operands)]
         results = b.emit_many(
             "custom_call",
@@ -131,20 +132,27 @@ class Call:
 
     def end_lingering(self, op: Operation) -> None:
         """After the module's last kernel, no thread waits for another."""
-        self._arguments[LINGERS] = 0
+        self._arguments[LINGERS] = (0,)
         numbers = self._numbers()
         op.ir.operands[0], op.operands[0] = numbers.ir, self.b.tensor(numbers)
 
     def _numbers(self) -> Value:
         b, numbers = self.b, self._arguments
-        known = b.constant([n if is_static(n) else 0 for n in numbers], torch.int64)
+        known = b.constant([numel(n) if is_static(*n) else 0 for n in numbers], torch.int64)
+
+        def bounded(size: Dim) -> Value:
+            # No symbol's value, such as a rehearsal's zero, may lead out of a buffer. So each factor is
+            # bounded by itself: two negative sizes would make a count of elements that do not exist.
+            return hlo.minimum(hlo.maximum(hlo.scalar(b, size, torch.int64), 0), b.stored(size))
+
+        def term(number: Shape) -> Value:
+            places = b.constant([number == other for other in numbers], torch.int64)
+            return places * functools.reduce(hlo.multiply, map(bounded, number))
 
         def with_sizes() -> Value:
-            # Bounded, so that no symbol's value, such as a rehearsal's zero, leads out of a buffer.
-            sizes = {n: hlo.scalar(b, n, torch.int64) for n in numbers if not is_static(n)}
-            bounded = {n: hlo.minimum(hlo.maximum(x, 0), b.stored(n)) for n, x in sizes.items()}
-            places = {n: b.constant([n == other for other in numbers], torch.int64) for n in sizes}
-            return functools.reduce(hlo.add, (places[n] * bounded[n] for n in sizes), known)
+            return functools.reduce(
+                hlo.add, (term(n) for n in dict.fromkeys(numbers) if not is_static(*n)), known
+            )
 
         return b.once(("arguments", *numbers), with_sizes)
 

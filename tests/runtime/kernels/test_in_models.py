@@ -77,6 +77,15 @@ def test_a_sum_over_padded_rows_reads_no_row_that_was_skipped():
 
 
 @torch.no_grad()
+def test_a_rehearsal_survives_sizes_that_come_out_negative(lowered):
+    layer, x = nn.Conv2d(16, 16, 5), torch.randn(1, 16, 21, 27)
+    assert_same(compile_whole(layer, dynamic=True)(x), layer(x), **CLOSE)
+    [program], compiler = lowered, torch_disc.get_accelerator("cpu").compiler("xla", x.device)
+    assert program.kernels and len(program.scalars) == 2
+    compiler.load(compiler.compile(program), program).rehearse(program)
+
+
+@torch.no_grad()
 def test_a_changed_weight_is_seen():
     layer, x = nn.Linear(300, 200), torch.randn(100, 300)
     compiled = compile_whole(layer)
