@@ -18,7 +18,7 @@ from torch_disc.lowering.kernels.terms import Sizes, Terms, is_elementwise
 from torch_disc.lowering.kernels.views import Matrices, Move
 
 REACH = 96  # operations past the last member, in which another is looked for
-MOST_MEMBERS, MOST_OPERANDS = 256, 40
+MOST_MEMBERS, MOST_OPERANDS, MOST_RESULTS = 256, 40, 32  # a call has room for 128 buffers
 LONGEST_INLINED = 48
 _COSTLY = {"exponential", "log", "logistic", "tanh", "erf", "divide", "sqrt", "rsqrt"}
 
@@ -49,16 +49,21 @@ class Group:
         """Nothing is admitted that needs an outsider which itself needs a member."""
         operations = self.block.operations
         start = last = operations.index(self.seed)
-        outside = set(self.seed.operands)
+        outside, stored = set(self.seed.operands), self.seed.results
         for position, op in enumerate(operations[start + 1 :], start + 1):
             if position > last + REACH:
                 break
-            has_room = len(self.members) < MOST_MEMBERS and len(outside) < MOST_OPERANDS
+            has_room = (
+                len(self.members) < MOST_MEMBERS
+                and len(outside) < MOST_OPERANDS
+                and len(stored) < MOST_RESULTS
+            )
             if any(x.producer in self._waiting for x in op.operands):
                 self._waiting.add(op)
             elif has_room and admits(op):
                 self.members[op], last = None, position
                 outside.update(x for x in op.operands if not self.holds(x) and not _is_constant(x))
+                stored = list(filter(self.is_stored, (*stored, *op.results)))
             elif any(map(self.holds, op.operands)):
                 self._waiting.add(op)
         self._trim()

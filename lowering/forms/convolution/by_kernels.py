@@ -24,6 +24,7 @@ from torch_disc.lowering.kernels.windows import places
 from torch_disc.traits import Trait
 
 MOST_TAPS = 1024
+LARGEST_IMAGE = 2**30 - 1  # elements: a place is an int32, even once the edges are padded
 FEW_CHANNELS = 16  # below this, the taps along the last axis are read as one
 LEAST_DEPTHWISE = 4  # channels
 
@@ -32,11 +33,21 @@ def applies(x: Value, kernel_shape: Shape, window: Window) -> bool:
     b = x.builder
     if not (b.takes_kernels and x.dtype in FLOATS and is_static(x.shape[1], *kernel_shape)):
         return False
-    image, pixels = numel(b.stored_shape(x.shape[1:])), numel(b.stored_shape((x.shape[0], *window.counts)))
-    is_long = (
-        numel(window.size[:-1] if x.shape[1] == kernel_shape[1] < FEW_CHANNELS else window.size) > MOST_TAPS
+    batch, channels, *lengths = b.stored_shape(x.shape)
+    (outputs, inputs), pixels = kernel_shape[:2], numel(b.stored_shape(window.counts))
+    groups = 1 if channels == inputs else int(channels // inputs)
+    image = (outputs if _is_depthwise(kernel_shape, groups) else channels) * numel(lengths)
+    return (
+        0 < image <= LARGEST_IMAGE
+        and outputs * pixels <= 2 * LARGEST_IMAGE
+        and window.volume // _run(x, window, groups) <= MOST_TAPS
+        and batch * pixels * numel(kernel_shape) >= max(products.LEAST_WORK, 1)
     )
-    return not is_long and 0 < image < 2**30 and pixels * numel(kernel_shape) >= max(products.LEAST_WORK, 1)
+
+
+def _run(x: Value, window: Window, groups: int) -> int:
+    """How many taps along the last axis are read as one."""
+    return window.size[-1] if groups == 1 and x.shape[1] < FEW_CHANNELS and max(window.dilation) == 1 else 1
 
 
 def _images(x: Value) -> Value:
@@ -63,8 +74,7 @@ def _gathered(
     x: Value, window: Window, groups: int, spread: Sequence[int] | None = None
 ) -> tuple[Value, Value, int]:
     """The images, the table of their places, and how many taps along the last axis each place stands for."""
-    run = window.size[-1]
-    if groups > 1 or spread or x.shape[1] >= FEW_CHANNELS or window.dilation[-1] > 1 or run == 1:
+    if (run := _run(x, window, groups)) == 1:  # always so with a spread, which takes groups or a dilation
         return _images(x), places(x.builder, x.shape[2:], int(x.shape[1]), window, spread), 1
     none, after = [0] * x.rank, window.after(x.shape[2:])[-1]
     after = max(after, 0) if isinstance(after, int) else max(window.before[-1], 0) + window.stride[-1] + run

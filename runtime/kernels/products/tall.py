@@ -12,6 +12,7 @@ from torch_disc.runtime.kernels.formulas import Batch
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 from torch_disc.runtime.kernels.products import parts
+from torch_disc.runtime.kernels.team import SCRATCH_BYTES
 from torch_disc.runtime.kernels.tiles import Prefetcher, Tile
 from torch_disc.runtime.kernels.windows import Taps
 
@@ -19,6 +20,7 @@ HEIGHT = 6  # each row takes a general register
 SLAB = 48  # rows that are staged together: whole tiles, and whole vectors
 MOST_ROWS = 8 * SLAB  # of a task
 WIDEST_BLOCK = 256
+LARGEST_PANEL = SCRATCH_BYTES // 2  # only a window with hundreds of taps comes near it
 TASKS_PER_WORKER = 6
 
 
@@ -36,8 +38,10 @@ class Tiling:
             computed = sum(round_up(b.features, vectors * processor.lanes) for b in product.branches)
             return computed * (1 + 0.25 / vectors**2) * (1.4 if vectors == 1 else 1)
 
-        count = min(range(1, processor.registers * 3 // 4 // HEIGHT + 1), key=cost)
-        panel, depth = count * processor.lanes, parts.depth_block(product)
+        depth = parts.depth_block(product)
+        fitting = LARGEST_PANEL // (4 * processor.lanes * depth * product.taps)
+        count = min(range(1, min(processor.registers * 3 // 4 // HEIGHT, fitting) + 1), key=cost)
+        panel = count * processor.lanes
         block = min(processor.block_bytes // (4 * depth * product.taps), WIDEST_BLOCK)
         return cls(count, panel, depth, max(block // panel, 1) * panel)
 

@@ -4,7 +4,15 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_support import HOST, assert_kernels, at_any_size, each_processor, needs_kernels, with_specials
+from kernel_support import (
+    HOST,
+    assert_kernels,
+    at_any_size,
+    each_processor,
+    needs_kernels,
+    program_of,
+    with_specials,
+)
 
 from support import assert_gradients_lowered, assert_padded, compile_whole
 from torch_disc.lowering.kernels import winograd
@@ -68,6 +76,29 @@ def test_a_weight_is_read_where_it_lies(order):
     x = with_specials(torch.randn(2, 9, 8, 100), random.Random(0))
     program = assert_kernels(HOST, layer, x, weight, torch.randn(2, 5, 4, 21), calls=["Product"])
     assert "stablehlo.transpose" not in program.stablehlo and "aten.relu" in program.kernel_ops
+
+
+@each_processor
+def test_the_longest_window_fits_the_scratch_memory(processor):
+    assert_kernels(
+        processor, F.conv1d, torch.randn(1, 16, 1030), torch.randn(64, 16, 1024), calls=["Product"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((1, 1, 1, 10_010), (16, 1, 1, 5000), {"dilation": 2}),
+        ((1, 4, 8192, 8192), (64, 1, 2, 2), {"groups": 4, "stride": 8}),
+        ((1, 16, 4096, 4096), (256, 16, 3, 3), {}),
+    ],
+    ids=["taps", "repeated channels", "results"],
+)
+def test_what_a_table_of_places_cannot_hold_is_left_to_xla(image, weight, options):
+    program = program_of(
+        lambda x, w: F.conv2d(x.expand(image), w, **options), torch.ones(1), torch.ones(weight)
+    )
+    assert not any("Window" in spec.fields for spec in program.kernels)
 
 
 @pytest.fixture(params=[2, 4])

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -97,3 +98,10 @@ def test_matrix_times_vector():
 def test_a_long_sum_stays_accurate():
     x, w = torch.rand(100_000, 9), torch.rand(100_000, 20)
     assert_kernels(HOST, lambda x, w: x.T @ w, x, w, calls=["Product"])
+
+
+def test_more_results_than_a_call_has_buffers():
+    def states(x, w):
+        return list(itertools.accumulate(range(140), lambda h, _: h.sigmoid(), initial=x @ w))
+
+    assert_kernels(HOST, states, torch.rand(2, 8), torch.rand(8, 8), calls=["Product"])
