@@ -44,7 +44,10 @@ class KernelCompiler:
             sections = dict(unpack(binary).sections)
             binary = sections.pop("executable")
             _load(sections)
-        return self._compiler.load(binary, program)
+        executable = Executable.of(self._compiler.load(binary, program))
+        if program.written_by_kernels and not executable.overwrites_inputs:
+            raise KernelError("A kernel writes to the inputs, but this accelerator's link copies them.")
+        return executable
 
     def _object(self, spec: KernelSpec, store: Store | None) -> bytes:
         name = Name("kernel", make_key(kernel=spec.name, generator=self._generator))

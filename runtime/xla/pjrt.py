@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import pickle
 import re
@@ -227,17 +228,23 @@ def time_instructions(call: Callable[[], object]) -> dict[str, float]:
         profile = session.stop_and_get_profile_data()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "builtin type .* has no __module__")  # jaxlib's own iterators
-        events = [(e, dict(e.stats)) for plane in profile.planes for line in plane.lines for e in line.events]
-    # An instruction that runs on the thread pool ends at a second event, which names the first.
+        threads = [
+            [(e, dict(e.stats)) for e in line.events] for plane in profile.planes for line in plane.lines
+        ]
+    # An instruction that runs on the thread pool ends at a second event, which names the first. The thread
+    # that finishes it goes on with the instructions after it, and records that event only then.
     ends = {
-        stats["_c"]: event.end_ns
+        stats["_c"]: (event.end_ns, [other.start_ns for other, own in events if "hlo_op" in own])
+        for events in threads
         for event, stats in events
         if event.name.startswith("end: ") and "_c" in stats
     }
     seconds: dict[str, float] = collections.defaultdict(float)
-    for event, stats in events:
+    for event, stats in itertools.chain(*threads):
         if "hlo_op" in stats:
-            seconds[stats["hlo_op"]] += (ends.get(stats.get("_p"), event.end_ns) - event.start_ns) / 1e9
+            recorded, starts = ends.get(stats.get("_p"), (event.end_ns, []))
+            end = min([recorded, *(start for start in starts if start > event.start_ns)])
+            seconds[stats["hlo_op"]] += (end - event.start_ns) / 1e9
     return dict(seconds)
 
 
