@@ -91,9 +91,14 @@ class Vector:
         self._values: dict[int, Val] = {}
 
     def __getitem__(self, number: int) -> Val:
-        if number not in self._values:
-            known = self.known.get(number)
-            self._values[number] = known() if known else self._evaluate(self.line.terms[number])
+        pending = [number]  # a chain may be longer than Python's stack is deep
+        while pending:
+            term, known = self.line.terms[pending[-1]], self.known.get(pending[-1])
+            operands = term.operands if isinstance(term, Apply) and not known else ()
+            if missing := [operand for operand in operands if operand not in self._values]:
+                pending.append(missing[0])
+            elif (ready := pending.pop()) not in self._values:
+                self._values[ready] = known() if known else self._evaluate(term)
         return self._values[number]
 
     def _evaluate(self, term: Term) -> Val:

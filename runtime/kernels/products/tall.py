@@ -77,6 +77,10 @@ class Tall:
         k, t = self.k, self.tiling
         wanted = k.select(k.workers > 1, ceil_div(k.workers * TASKS_PER_WORKER, k.max(batches, 1)), 1)
         groups = k.max(ceil_div(rows, MOST_ROWS), 1)
+        if not self.product.x.along_depth:  # each block turns x again, which costs more than packing
+            wanted = ceil_div(wanted * 2, TASKS_PER_WORKER)
+            wide = parts.block_count(self.product, t.block)
+            groups = k.max(groups, k.min(ceil_div(wanted, wide), rows // (2 * SLAB)))
         panels = parts.block_count(self.product, t.panel)
         size = k.max(1, k.min(panels // ceil_div(wanted, groups), t.block // t.panel)) * t.panel
         blocks = parts.block_count(self.product, size)
@@ -228,6 +232,11 @@ class Tall:
                 numbers = [level + k.min(step + i, steps - 1) for i in range(k.lanes)]
                 target = self.slab + step * 4
                 parts.pack_lines(k, x, numbers, top, bottom - top, factor.columns, target, self.slab_stride)
+            if access := parts.bulk(factor):
+                with k.when(self.ahead.is_idle()):
+                    start = x.line(level).starts[access] + parts.bytes_of(access, top + SLAB)
+                    stride = parts.bytes_of(access, k.number(access.lines[-1].stride))
+                    self.ahead.aim(start, steps, parts.bytes_of(access, SLAB), stride)
 
     def lines(self, x: Batch, slab: Val, first: Val, end: Val, level: Int) -> list[Val]:
         """What a tile reads. Past the last row, it reads that again."""

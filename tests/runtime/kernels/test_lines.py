@@ -72,3 +72,13 @@ def test_embeddings_are_looked_up_by_the_norm_that_follows(dtype):
 
     tokens[1, :2] = torch.tensor([-(2**31), 2**31 - 1])  # the check fails, and no page past the table is read
     assert run_on(HOST, program, tokens, places, torch.randn(50, 70), torch.randn(21, 70))[-1] != 0
+
+
+def test_a_very_long_chain():
+    def chain(x):
+        x = x - x.amax(-1, keepdim=True)
+        for _ in range(200):
+            x = x * x * 0.01 - 0.5
+        return x
+
+    assert_kernels(HOST, chain, torch.randn(64, 40).bfloat16(), calls={"Lines"})
