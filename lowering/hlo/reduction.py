@@ -120,7 +120,8 @@ def _first_stage(x: Value, start: Value, body: Callable[[ir.Region], None], axes
         else builtins.max(long_axes, key=shape.__getitem__)
     )
     before, length, after = shape[:axis], int(shape[axis]), shape[axis + 1 :]
-    lanes = next((n for n in LANES if numel(after) < n and length >= n * SHORTEST_RUN), 1)
+    widths = [n // 2 for n in LANES] if x.dtype.itemsize == 8 else LANES
+    lanes = next((n for n in widths if numel(after) < n and length >= n * SHORTEST_RUN), 1)
     longest = builtins.min(SHORT, length // lanes)
     run = next((n for n in range(longest, LONG_RUN - 1, -1) if length // lanes % n == 0), longest)
     count, left = divmod(length, run * lanes)

@@ -31,6 +31,8 @@ def embedding(weight: Value, indices: Value) -> Value:
 
 
 def _read(x: Value, subscript: Subscript) -> Value:
+    if len(subscript.axes) == 1 and subscript.indices[0].rank == 1:
+        return picked(x, subscript.indices[0], subscript.axes[0])
     return hlo.transpose(hlo.gather(x, subscript.indices, subscript.axes), subscript.order)
 
 

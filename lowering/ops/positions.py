@@ -88,6 +88,10 @@ def picked(x: Value, index: Value, axis: int) -> Value:
         return hlo.take(x, index, axis)
     if order := hlo.memory_order(x):
         return hlo.untranspose(picked(hlo.transpose(x, order), index, order.index(axis)), order)
+    if not b.is_unbounded(x.shape[axis], *index.shape) and 2 * b.stored(index.shape[0]) > b.stored(
+        x.shape[axis]
+    ):
+        x = hlo.stored(x)  # or each reader would compute it again, an element at a time
     grid = (*x.shape[:axis], index.shape[0])
     return hlo.gather(x, [*(hlo.iota(b, grid, i, index.dtype) for i in range(axis)), index], range(axis + 1))
 

@@ -1,4 +1,4 @@
-"""Antialiased resizing. PyTorch decomposes the other modes of `interpolate` before any backend sees them."""
+"""Antialiased resizing. The other modes of `interpolate` are decomposed before any backend sees them."""
 
 from __future__ import annotations
 

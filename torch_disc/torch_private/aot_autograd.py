@@ -23,6 +23,8 @@ from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.compiler._cache import CacheArtifactManager
 
+from torch_disc.torch_private.resizing import axis_by_axis
+
 __all__ = [
     "Code", "SerializableCallable", "TraceCache", "apart_artifacts", "codes_of", "flatten_graph_inputs",
     "is_ahead_of_time", "min_cut", "revive", "slimmed", "trace",
@@ -89,7 +91,7 @@ def trace(
     # DDP's graph splitter reads this to learn that AOTAutograd will answer the first call with fake tensors.
     counters["aot_autograd"]["total"] += 1
     # The lock keeps other backends from seeing the patches.
-    with compile_lock, _using(cache, module), _symbolic_floats():
+    with compile_lock, _using(cache, module), _symbolic_floats(), axis_by_axis():
         return aot_module_simplified(
             module,
             example_inputs,

@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
 
-from support import assert_gradients_lowered, assert_padded, joined
+from support import assert_gradients_lowered, assert_lowered, assert_padded, joined
 
 
 @pytest.mark.parametrize("antialias", [False, True])
@@ -43,3 +44,20 @@ def test_patches():
         return patches, F.fold(patches, x.shape[2:], (2, 3), dilation=(2, 1), padding=1, stride=2)
 
     assert_gradients_lowered(joined(function), torch.randn(2, 2, 5, 6))
+
+
+def test_pytorch_still_resizes_corner_by_corner():
+    """Once it does not, torch_private/resizing.py can go."""
+    traced = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: traced.append(graph.code) or graph)
+    torch.compile(lambda x: F.interpolate(x, 4, mode="trilinear"), backend=backend)(torch.ones(1, 1, 2, 2, 2))
+    assert traced[0].count("aten._unsafe_index.") == 8
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_linear_resizing_keeps_the_type_and_the_layout(dtype, dynamic):
+    def resize(x):
+        return F.interpolate(x, scale_factor=(2, 1.5, 0.5), mode="trilinear")
+
+    x = torch.randint(8, (2, 3, 5, 6, 14)).to(dtype).contiguous(memory_format=torch.channels_last_3d)
+    assert assert_lowered(resize, x, dynamic=dynamic, rtol=1e-2, atol=1e-5).stride() == resize(x).stride()
