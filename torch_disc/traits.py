@@ -38,6 +38,10 @@ class Trait(enum.StrEnum):
     SCALAR_KERNELS = enum.auto()
     # It calls the C library for each sine or arctangent, while a polynomial is vectorized.
     SCALAR_TRIGONOMETRY = enum.auto()
+    # ATen multiplies bfloat16 with AMX, and compiled code does not.
+    SLOW_BFLOAT16_PRODUCTS = enum.auto()
+    # ATen convolves with the processor's bfloat16 instructions, and compiled code widens.
+    SLOW_BFLOAT16_CONVOLUTIONS = enum.auto()
     # It converts bfloat16 to float32 even to move it.
     WIDENS_BFLOAT16 = enum.auto()
     # It can write a result over an input.

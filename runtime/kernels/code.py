@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 from torch_disc.runtime.kernels.processors import Processor
 
 FLOAT, HALF, BOOL, BYTE, SHORT, WORD, INDEX, POINTER = "float", "half", "i1", "i8", "i16", "i32", "i64", "ptr"
-VOID = "void"
-BYTES = {FLOAT: 4, HALF: 2, BYTE: 1, SHORT: 2, WORD: 4, INDEX: 8, POINTER: 8}
+VOID, BFLOAT = "void", "bfloat"
+BYTES = {FLOAT: 4, HALF: 2, BFLOAT: 2, BYTE: 1, SHORT: 2, WORD: 4, INDEX: 8, POINTER: 8}
 _MANGLED = {FLOAT: "f32", HALF: "f16"}
 _COMPARISONS = {
     "EQ": ("oeq", "eq"), "NE": ("une", "ne"), "LT": ("olt", "slt"),
@@ -232,6 +232,11 @@ class Code:
 
     def fma(self, x: Any, y: Any, z: Any) -> Val:
         return self.intrinsic("fma", x, y, z)
+
+    def add_bfloat16_products(self, x: Val, y: Val, total: Val) -> Val:
+        """Each lane of x and y holds two bfloat16. Only where the processor `multiplies_bfloat16`."""
+        operands = [total, self.bits(x, BFLOAT), self.bits(y, BFLOAT)]
+        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", operands, FLOAT, total.lanes)
 
     # Lanes
 

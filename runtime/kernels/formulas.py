@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from torch_disc.kernel_specs import ITEM_BYTES, Access, Computed, Constant, Reduce, Store, Term
 from torch_disc.runtime.kernels import elementary, vectors
 from torch_disc.runtime.kernels.code import BOOL, FLOAT, WORD, Code, Int, Val
+from torch_disc.runtime.kernels.int4 import Int4
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.quantized import Int4
 
 
 def _plain(function: Callable[..., Val]) -> Callable[..., Val]:

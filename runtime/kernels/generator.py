@@ -82,4 +82,6 @@ def target_machine(processor: Processor) -> llvm.TargetMachine:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(processor.triple)
     # The loader may put code and constants any distance apart.
-    return target.create_target_machine(cpu=processor.cpu, opt=2, reloc="static", codemodel="large")
+    return target.create_target_machine(
+        cpu=processor.cpu, features=processor.features, opt=2, reloc="static", codemodel="large"
+    )

@@ -6,7 +6,7 @@ import functools
 import itertools
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -23,6 +23,11 @@ class Processor:
     triple: str
     cpu: str  # LLVM's name for the instruction set
     flags: frozenset[str]  # what /proc/cpuinfo must list
+    features: str = ""  # that LLVM may use beyond `cpu`
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -33,6 +38,12 @@ AVX512 = Processor("avx512", 16, 32, 256 << 10, _X86, "x86-64-v4", _V4)
 AVX2 = Processor("avx2", 8, 16, 128 << 10, _X86, "x86-64-v3", _V3)
 NEON = Processor("neon", 4, 32, 128 << 10, _ARM, "generic", frozenset({"asimd"}))
 PROCESSORS = (AVX512, AVX2, NEON)
+
+# The same tiles, with instructions that add two narrow products to each lane.
+VNNI = replace(AVX512, name="avx512_vnni", flags=_V4 | {"avx512_vnni"}, features="+avx512vnni")
+BF16 = replace(
+    VNNI, name="avx512_bf16", flags=VNNI.flags | {"avx512_bf16"}, features="+avx512vnni,+avx512bf16"
+)
 
 
 # Flags that tell how the host is set up, and not what it can run.
@@ -57,5 +68,7 @@ def instruction_sets() -> frozenset[str]:
 
 def host_processor() -> Processor | None:
     """The widest that the host can run."""
-    native = (each for each in PROCESSORS if each.triple.startswith(f"{platform.machine()}-"))
+    # Beside AMX, the vector instruction for bfloat16 is no faster than widening.
+    known = (VNNI, *PROCESSORS) if "amx_bf16" in instruction_sets() else (BF16, VNNI, *PROCESSORS)
+    native = (each for each in known if each.triple.startswith(f"{platform.machine()}-"))
     return next((each for each in native if each.flags <= instruction_sets()), None)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_disc.runtime.kernels.code import BOOL, FLOAT, INDEX, POINTER, Code, Int, Val, ceil_div
+from torch_disc.runtime.kernels.pairs import INT8_PAIR, multiply_add, no_sums
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
-from torch_disc.runtime.kernels.quantized import multiply_add, no_sums
 
 UNROLLED_MULTIPLIES = 96
 WIDE_PANEL, STEPS_AHEAD = 3 * CACHE_LINE, 8  # at this many bytes a step, a panel is fetched ahead
@@ -80,7 +80,7 @@ class Tile:
     prefetched: int = 0  # bytes for each step
     taps: int = 0  # if any, the one pointer is to a table with each tap's lines, and the steps are repeated
     tap_stride: int = 0  # in the panel
-    is_integer: bool = False
+    dtype: str = "float32"  # of a word of the lines and the panel
 
     def __call__(
         self, k: Code, lines: Sequence[Val], panel: Val, steps: Int, sums: Val, adds: Val | bool = False,
@@ -101,7 +101,7 @@ class Tile:
     def tile(self, k: Code, panel: Val, steps: Val, sums: Val, adds: Val, ahead: Val, *lines: Val) -> None:
         width, unroll = k.lanes * 4, 8 if self.height * self.vectors * 8 <= UNROLLED_MULTIPLIES else 4
         totals = [
-            [k.variable(no_sums(k, self.is_integer)) for _ in range(self.vectors)] for _ in range(self.height)
+            [k.variable(no_sums(k, self.dtype)) for _ in range(self.vectors)] for _ in range(self.height)
         ]
         walk = _Walk(k, ahead, ceil_div(self.prefetched * unroll, CACHE_LINE)) if self.prefetched else None
 
@@ -114,7 +114,7 @@ class Tile:
             for line, row in zip(lines, totals, strict=True):
                 factor = k.splat(k.load(line + step * self.step_stride))
                 for column, total in zip(columns, row, strict=True):
-                    total.value = multiply_add(k, factor, column, total.value)
+                    total.value = multiply_add(k, self.dtype, factor, column, total.value)
             k.keep_order()
 
         for tap in k.range(0, self.taps or 1):
@@ -123,7 +123,7 @@ class Tile:
                 if walk:
                     walk.step()
                 # Unrolled, sums of integers would be regrouped until they overflow the registers.
-                for i in k.range(0, unroll) if self.is_integer else range(unroll):
+                for i in k.range(0, unroll) if self.dtype == INT8_PAIR else range(unroll):
                     multiply(own, part, step + i)
             for step in k.range(unrolled, steps):
                 multiply(own, part, step)

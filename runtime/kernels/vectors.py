@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, HALF, SHORT, WORD, Code, Int, Val
 
 _STORED_AS = {"float32": FLOAT, "bfloat16": SHORT, "float16": HALF, "int8": BYTE, "uint8": BYTE, "bool": BYTE}
-_STORED_AS["int32"] = FLOAT  # it travels as its bits
+_STORED_AS |= {"int32": FLOAT, "bfloat16 pair": FLOAT}  # they travel as their bits
 
 
 def read(k: Code, address: Val, dtype: str, lanes: int, count: Int | None = None) -> Val:

@@ -31,7 +31,7 @@ ITEM_BYTES = {
     "uint8": 1,
     "bool": 1,
 }
-ITEM_BYTES["int8 pair"] = 1  # counted as the int8 that it starts at
+ITEM_BYTES |= {"int8 pair": 1, "bfloat16 pair": 2}  # each is counted as the element that it starts at
 # The StableHLO operations that a formula may apply. Each works on float32 or on truth values.
 OPERATIONS = frozenset({
     "abs", "add", "and", "divide", "erf", "exponential", "log", "logistic", "maximum", "minimum", "multiply",

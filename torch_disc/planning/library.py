@@ -40,6 +40,8 @@ def why_library(node: Node, capabilities: Capabilities) -> str | None:
         query, key = (node.arguments[name].tensor.shape for name in ("query", "key"))
         if is_static(*query, *key) and _has_many_scores(query, key):
             return "is faster in ATen's fused kernel at this size"
+    if node.name == "aten._grouped_mm" and node.inputs[0].tensor.device.type == "cuda":
+        return "has one kernel in ATen, where compiled code would loop"
     for trait, losses in LOSSES.items():
         if trait in capabilities.traits and node.name in losses and losses[node.name](node) >= LEAST_LOSS:
             return "is faster in ATen at this size"

@@ -10,6 +10,7 @@ from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch
 from torch_disc.runtime.kernels.kernel import Kernel
+from torch_disc.runtime.kernels.pairs import word_of
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 from torch_disc.runtime.kernels.products import parts
 from torch_disc.runtime.kernels.team import SCRATCH_BYTES
@@ -153,7 +154,7 @@ class Tall:
     ) -> None:
         k, t = self.k, self.tiling
         tile = Tile(HEIGHT, t.vectors, 4 * t.panel, self.sums_stride, prefetched=t.panel // 2)
-        tile = replace(tile, is_integer=self.product.is_integer)
+        tile = replace(tile, dtype=word_of(self.product))
         if self.gathers_rows:
             tile = replace(tile, taps=self.product.taps, tap_stride=4 * t.panel * t.depth)
         for height, applies in ((HEIGHT, left > HEIGHT // 2), (HEIGHT // 2, left <= HEIGHT // 2)):

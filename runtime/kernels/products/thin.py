@@ -11,10 +11,11 @@ from torch_disc.kernel_specs import ITEM_BYTES, Access, Apply, Branch, Factor, P
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, WORD, Int, Val, Variable, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch, Line
+from torch_disc.runtime.kernels.int4 import Int4
 from torch_disc.runtime.kernels.kernel import Kernel
+from torch_disc.runtime.kernels.pairs import multiply_add, no_sums, word_of
 from torch_disc.runtime.kernels.processors import CACHE_LINE
 from torch_disc.runtime.kernels.products import parts
-from torch_disc.runtime.kernels.quantized import Int4, multiply_add, no_sums
 
 DEEPEST = 1 << 16
 DOT_BLOCK = 32  # features of a task, where each is a run of the weight's memory
@@ -70,6 +71,7 @@ class Thin:
     def __init__(self, k: Kernel, product: Product) -> None:
         assert isinstance(product.rows.count, int)
         self.k, self.product, self.rows = k, product, range(product.rows.count)
+        self.word = word_of(product)
         self.weights = [weight for branch in product.branches for weight in branch.weights]
         self.x = [k.scratch(4 * round_up(product.depth, k.lanes)) for _ in self.rows]
         most = max(len(branch.weights) for branch in product.branches)
@@ -132,7 +134,7 @@ class Thin:
         whole = depth // span * span
         for feature in k.range(0, count, together):
             lines = [source.line(first + k.min(feature + i, count - 1)) for i in range(together)]
-            totals = [[k.variable(no_sums(k, self.product.is_integer)) for _ in self.rows] for _ in lines]
+            totals = [[k.variable(no_sums(k, self.word)) for _ in self.rows] for _ in lines]
             for start, stop, length in ((0, whole, span), (whole, depth, depth - whole)):
                 for step in k.range(start, stop, span):
                     if access:  # the lines that follow are one run, as a rule
@@ -159,7 +161,10 @@ class Thin:
             if ragged:  # a formula may make anything of the lanes past the end
                 values = k.select(k.first_lanes(ragged, k.lanes), values, 0)
             rows = [k.load(at + (step + offset) * 4, FLOAT, k.lanes, ragged) for at in self.x]
-            found = [multiply_add(k, row, values, so_far) for row, so_far in zip(rows, found, strict=True)]
+            found = [
+                multiply_add(k, self.word, row, values, so_far)
+                for row, so_far in zip(rows, found, strict=True)
+            ]
         for total, part in zip(totals, found, strict=True):
             total.value = part if weight.scale is None else k.fma(part, head[weight.scale], total.value)
 

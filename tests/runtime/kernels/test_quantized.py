@@ -1,12 +1,16 @@
+import dataclasses
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_support import HOST, assert_kernels, each_processor, needs_kernels
+from kernel_support import HOST, assert_kernels, each_processor, needs_kernels, program_of, with_specials
 
 from torch_disc.lowering.kernels.int4 import Packing
 from torch_disc.lowering.ops import quantized
+from torch_disc.runtime.kernels import generator, processors
+from torch_disc.runtime.kernels.code import FLOAT, WORD, Code
 
 pytestmark = needs_kernels
 
@@ -111,3 +115,38 @@ def test_a_weight_with_scales_by_group_is_read_as_int8(processor, rows, group, d
 def test_a_weight_with_one_scale_for_each_feature_and_a_ragged_depth(processor):
     inputs = torch.randn(2, 107), int8(35, 107), torch.randn(35, 1)
     assert_kernels(processor, lambda x, w, s: x @ (w.to(x.dtype) * s).T, *inputs, calls=["Product"])
+
+
+def emulated(k, x, y, total):
+    for half in (lambda words: words & -0x10000, lambda words: words << 16):
+        total = k.fma(*(k.bits(half(k.bits(pairs, WORD)), FLOAT) for pairs in (x, y)), total)
+    return total
+
+
+@pytest.mark.parametrize(("rows", "depth", "in_pairs"), [(7, 1574, True), (131, 38, True), (9, 37, False)])
+def test_bfloat16_in_pairs(monkeypatch, rows, depth, in_pairs):
+    """With the one instruction emulated, unless the host has it."""
+    uses, has_it = [], HOST.multiplies_bfloat16
+    instruction = Code.add_bfloat16_products if has_it else emulated
+    monkeypatch.setattr(Code, "add_bfloat16_products", lambda *x: uses.append(x) or instruction(*x))
+    monkeypatch.setattr(processors.Processor, "multiplies_bfloat16", True)
+    processor = dataclasses.replace(HOST if has_it else processors.AVX512, name="pairs")
+    x, weight = (
+        with_specials(torch.randn(rows, depth + 1), random.Random(0)).bfloat16(),
+        torch.randn(71, depth).bfloat16(),
+    )
+    assert_kernels(processor, lambda x, w: x[:, 1:] @ w.T, x, weight, calls=["Product"])
+    assert bool(uses) == in_pairs
+
+
+def test_narrow_products_compile_to_their_instructions():
+    def assembly(processor, function, *inputs):
+        [spec], machine = program_of(function, *inputs).kernels, generator.target_machine(processor)
+        return machine.emit_assembly(generator.optimized(generator.vector_code(spec, processor), machine))
+
+    halves = torch.randn(70, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    assert "vdpbf16ps" in assembly(processors.BF16, F.linear, *halves)
+    for processor, instruction in ((processors.VNNI, "vpdpwssd"), (processors.AVX2, "vpmaddwd")):
+        assert instruction in assembly(
+            processor, lambda x, w: torch._int_mm(x, w.T), int8(70, 64), int8(64, 64)
+        )

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support import assert_same, compile_whole, counting
+from support import assert_same, compile_whole, counting, swap_trait
+from torch_disc.traits import Trait
 
 
 def library_calls(function, *arguments, dynamic=False):
@@ -48,3 +49,17 @@ def test_library_calls_are_counted_apart_and_need_fallback(fallback):
         assert_same(compile_whole(sort, fallback=fallback)(x), sort(x))
     assert change.library_ops == ({"aten.sort": 1} if fallback else {}) and not change.fallback_ops
     assert change.executions == (2 if fallback else 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "calls"),
+    [(256, torch.bfloat16, ["addmm", "convolution"]), (8, torch.bfloat16, []), (256, torch.float32, [])],
+)
+def test_large_bfloat16_products_go_to_aten_where_it_has_amx(monkeypatch, rows, dtype, calls):
+    def layers(x, weight, bias):
+        return torch.conv1d(torch.addmm(bias, x, weight).T[None], weight[..., None])
+
+    for trait in (Trait.SLOW_BFLOAT16_PRODUCTS, Trait.SLOW_BFLOAT16_CONVOLUTIONS):
+        swap_trait(monkeypatch, trait, trait)
+    inputs = (torch.ones(shape, dtype=dtype) for shape in ((rows, 768), (768, 768), (768,)))
+    assert library_calls(layers, *inputs) == calls

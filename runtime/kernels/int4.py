@@ -1,45 +1,13 @@
-"""Vector code for quantized weights: exact integer sums, and ATen's packed int4."""
+"""Reads ATen's packed int4 weights."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch_disc.kernel_specs import Access, Digit, Factor, Product, Term
+from torch_disc.kernel_specs import Access, Term
 from torch_disc.runtime.kernels import vectors
-from torch_disc.runtime.kernels.code import BYTE, FLOAT, SHORT, WORD, Code, Int, Val
-
-
-def in_pairs(product: Product) -> Product:
-    """An integer product of half the depth, whose elements are words of two int16.
-
-    A word is as wide as a float32, so every form packs and moves it as one.
-    """
-
-    def paired(factor: Factor) -> Factor:
-        [access] = factor.terms
-        assert isinstance(access, Access) and factor.along_depth
-        words = dataclasses.replace(access, dtype="int8 pair", columns=(Digit(0, 2),))
-        return Factor((words,), True, factor.columns // 2)
-
-    branches = (dataclasses.replace(b, weights=tuple(map(paired, b.weights))) for b in product.branches)
-    return dataclasses.replace(
-        product, depth=product.depth // 2, x=paired(product.x), branches=tuple(branches)
-    )
-
-
-def multiply_add(k: Code, x: Val, y: Val, total: Val) -> Val:
-    """For an int32 total, x and y hold pairs. LLVM makes one instruction of their products."""
-    if total.element == FLOAT:
-        return k.fma(x, y, total)
-    products = k.cast(k.bits(x, SHORT), WORD) * k.cast(k.bits(y, SHORT), WORD)
-    even, odd = (k.shuffle(products, products, range(i, products.lanes, 2)) for i in (0, 1))
-    return total + (even + odd)
-
-
-def no_sums(k: Code, is_integer: bool) -> Val:
-    return k.constant(0, WORD if is_integer else FLOAT, k.lanes)
+from torch_disc.runtime.kernels.code import BYTE, FLOAT, WORD, Code, Int, Val
 
 
 @dataclass(frozen=True)
