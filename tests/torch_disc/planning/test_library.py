@@ -1,9 +1,12 @@
 """Which ops are left to ATen because it is faster."""
 
+import dataclasses
+
 import pytest
 import torch
 
-from support import assert_same, compile_whole, counting, swap_trait
+import torch_disc
+from support import assert_same, compile_whole, counting
 from torch_disc.traits import Trait
 
 
@@ -59,7 +62,8 @@ def test_large_bfloat16_products_go_to_aten_where_it_has_amx(monkeypatch, rows, 
     def layers(x, weight, bias):
         return torch.conv1d(torch.addmm(bias, x, weight).T[None], weight[..., None])
 
-    for trait in (Trait.SLOW_BFLOAT16_PRODUCTS, Trait.SLOW_BFLOAT16_CONVOLUTIONS):
-        swap_trait(monkeypatch, trait, trait)
+    compilers = torch_disc.get_accelerator("cpu").compilers
+    traits = compilers["xla"].traits | {Trait.SLOW_BFLOAT16_PRODUCTS, Trait.SLOW_BFLOAT16_CONVOLUTIONS}
+    monkeypatch.setitem(compilers, "xla", dataclasses.replace(compilers["xla"], traits=traits))
     inputs = (torch.ones(shape, dtype=dtype) for shape in ((rows, 768), (768, 768), (768,)))
     assert library_calls(layers, *inputs) == calls

@@ -1,0 +1,69 @@
+"""What docs/language-models.md promises."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from kernel_support import needs_kernels
+
+from support import compile_whole, counting
+
+transformers = pytest.importorskip("transformers")
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "chat.py"
+
+
+def llama(width):
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=96, num_hidden_layers=1, **sizes)
+    ).eval()
+
+
+@needs_kernels
+@torch.no_grad()
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_a_bucket_and_an_exact_executable_agree_bit_for_bit(tokens):
+    layer = llama(256).bfloat16().model.layers[0]
+
+    def step(x, cos, sin, keys, values):
+        cache = transformers.DynamicCache()
+        cache.update(keys, values, 0)
+        return layer(x, None, None, cache, position_embeddings=(cos, sin))
+
+    shapes = (1, tokens, 256), *[(1, tokens, 64)] * 2, *[(1, 2, 45, 64)] * 2
+    inputs, results = [torch.randn(shape).bfloat16() for shape in shapes], []
+    for tier in ("bucket", "exact"):
+        torch._dynamo.reset()
+        with counting() as change:
+            results.append(compile_whole(step, dynamic=tier == "bucket")(*inputs))
+        assert change.tiers == {tier: 1}
+    assert torch.equal(*results)
+
+
+@pytest.mark.exhaustive
+def test_the_example_answers_from_compiled_code(tmp_path, monkeypatch, capsys):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
+    template = "{{ messages[0].content }}"
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+        tmp_path
+    )
+    llama(64).save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        sys, "argv", ["chat.py", "--model", str(tmp_path), "--width=int4", "--new-tokens=3", "w5 w6 w7"]
+    )
+    with counting() as change:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "[3 tokens in" in capsys.readouterr().out
+    assert change.executions >= 3 and not change.fallback_ops
