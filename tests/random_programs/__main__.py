@@ -23,6 +23,8 @@ def main():
     parser.add_argument("--no-shrink", action="store_true", help="show a failing program as it was drawn")
     arguments = parser.parse_args()
     path, seeds = arguments.results, [seed for seeds in arguments.seeds for seed in seeds]
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
     statuses = dict(map(json.loads, path.read_text().splitlines())) if path and path.exists() else {}
     due = [seed for seed in seeds if statuses.get(seed, "failed") == "failed"]
     for seed, verdict in sweep(due, shrinks=not arguments.no_shrink):
