@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
-from torch_disc.kernel_specs import ITEM_BYTES, Access, Computed, Constant, Reduce, Store, Term
+from torch_disc.kernel_specs import ITEM_BYTES, Access, Apply, Computed, Constant, Reduce, Store, Term
 from torch_disc.runtime.kernels import elementary, vectors
 from torch_disc.runtime.kernels.code import BOOL, FLOAT, WORD, Code, Int, Val
 from torch_disc.runtime.kernels.int4 import Int4
