@@ -24,7 +24,7 @@ HOT_CALLS_IN_ATEN = 3  # for a shape that no bucket can serve
 TOLERATED, NEGLIGIBLE = 2.0, 1.25
 ROOMY_BYTES = 256 << 20  # a tensor may be padded to this, or to four times its size
 # Padding copies the inputs. That is refused above the first if it is much of the work, and above the second.
-LARGE_COPY_BYTES, HUGE_COPY_BYTES = 128 << 20, 1 << 30
+LARGE_COPY_BYTES, HUGE_COPY_BYTES = 16 << 20, 1 << 30
 
 _exhaustive_scopes: list[None] = []
 
