@@ -69,3 +69,15 @@ def restored_rules():
 
     with mock.patch.dict(tables.rules()), mock.patch.dict(decompositions._OWN):
         yield
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """The programs that are lowered during the test, with the cache off."""
+    from torch_disc.lowering.module import lower
+    from torch_disc.warm_start import programs
+
+    found = []
+    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
+    monkeypatch.setattr(programs, "lower", lambda *a, **k: found.append(lower(*a, **k)) or found[-1])
+    return found

@@ -4,9 +4,7 @@ from kernel_support import HOST, needs_kernels, run_on
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from support import assert_same, compile_whole, counting
-from torch_disc.lowering import module
 from torch_disc.runtime.kernels.processors import PROCESSORS
-from torch_disc.warm_start import programs
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -14,12 +12,8 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
 @pytest.fixture(autouse=True)
-def lowered(monkeypatch):
-    found = []
+def seeded():
     torch.manual_seed(0)
-    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
-    monkeypatch.setattr(programs, "lower", lambda *a, **k: found.append(module.lower(*a, **k)) or found[-1])
-    return found
 
 
 def heads(queries, keys, dtype=torch.float32):

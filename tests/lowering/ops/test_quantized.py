@@ -6,8 +6,6 @@ from kernel_support import HOST
 from torch import nn
 
 from support import assert_lowered, assert_padded, assert_same, compile_whole
-from torch_disc.lowering import module
-from torch_disc.warm_start import programs
 
 
 @pytest.fixture(autouse=True)
@@ -44,14 +42,6 @@ def test_int4_weight_as_aten_packs_it(kernels, features):
     packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (features, 1024)).int(), 1)
     inputs = torch.randn(3, 1024), packed, torch.randn(32, features, 2) / 100
     assert_same(compile_whole(product, kernels=kernels)(*inputs), product(*inputs), rtol=0, atol=1e-4)
-
-
-@pytest.fixture
-def lowered(monkeypatch):
-    found = []
-    monkeypatch.setenv("TORCH_DISC_CACHE", "off")
-    monkeypatch.setattr(programs, "lower", lambda *a, **k: found.append(module.lower(*a, **k)) or found[-1])
-    return found
 
 
 def quantized(name, dtype):
