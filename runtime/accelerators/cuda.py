@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 XLA_FLAGS: dict[str, bool | int | str] = {
     # What goes into CUDA graphs. By default each convolution is launched apart, and splits the graph.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,DYNAMIC_SLICE_FUSION",
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,DYNAMIC_SLICE_FUSION"
+    ),
     "xla_gpu_graph_min_graph_size": 2,
 }
 DETERMINISTIC_FLAGS = {

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bench import contenders, costs, machine, memory, pace, products, shapes, speed, startup
+from bench import contenders, costs, generate, machine, memory, pace, products, shapes, speed, startup
 from bench.isolation import MeasurementFailed, cache_folders, isolated
 from bench.report import Results
 from bench.suite import Settings
@@ -23,6 +23,7 @@ SUITES = {
     "speed": speed.SUITE,
     "variants": speed.VARIANTS,
     "products": products.SUITE,
+    "generate": generate.SUITE,
     "pace": pace.SUITE,
     "memory": memory.SUITE,
     "startup": startup.SUITE,
