@@ -8,11 +8,15 @@ from worker import Worker, WorkerLost
 
 from opinfo.judge import Verdict, judge
 
+WAITS_PER_ENTRY = 900
+
 
 def verdicts_on(jobs, limit, seed, device, processes):
     """The verdict on each (entry, sweep, earlier verdict or None), as it arrives."""
     # Importing OpInfo starts CUDA, which a forked child cannot use.
-    workers = [Worker(_judge, "fork" if device == "cpu" else "spawn") for _ in range(processes)]
+    workers = [
+        Worker(_judge, "fork" if device == "cpu" else "spawn", WAITS_PER_ENTRY) for _ in range(processes)
+    ]
     waiting, busy = collections.deque(jobs), {}
     try:
         while waiting or busy:

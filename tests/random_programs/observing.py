@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from random_programs.program import NAMESPACE
 
-REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, NameError)  # of a program that eager cannot run
+# Of a program that eager cannot run.
+REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, NameError, ArithmeticError)
 SHAKES = 3
 
 
