@@ -17,7 +17,8 @@ def waits(graph: Graph) -> dict[Node, list[Var]]:
     read = {var for node in graph.nodes for var in node.inputs}
     final = set(leaves(graph.outputs, Var)) - read
     leads_on = _leading_to_products(graph)
-    found, pending = {}, []
+    found = {}
+    pending: list[Var] = []
     ages: dict[Var, int] = {}  # where each was computed, whatever view is taken of it
     products: set[Var] = set()  # also after a view or a cast
     for position, node in enumerate(graph.nodes):

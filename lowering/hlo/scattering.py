@@ -43,7 +43,7 @@ def scatter(
     if Trait.SCALAR_KERNELS in b.capabilities.traits and len(axes) == x.rank > 1 and _has_short_addresses(x):
         return _scatter_by_address(x, indices, axes, updates, combine)
     if Trait.SCALAR_KERNELS in b.capabilities.traits and _has_scattered_windows(x, axes, updates):
-        order = [*axes, *without(range(x.rank), axes)]
+        order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
         rows = scatter(materialize(transpose(x, order)), indices, range(len(axes)), updates, combine)
         return untranspose(rows, order)
     return _scatter(x, fill_padding(coordinates, range(len(batch)), -1), axes, updates, combine)

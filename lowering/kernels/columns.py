@@ -59,7 +59,12 @@ def use_columns(block: Block, seed: Operation) -> None:
     stores = tuple(
         Store(n, call.write(torch.float32, (batches, parts, columns), places, True)) for n in numbers
     )
-    counts = map(call.argument, (batches, lines, part, math.isqrt(part)))
+    counts = (
+        call.argument(batches),
+        call.argument(lines),
+        call.argument(part),
+        call.argument(math.isqrt(part)),
+    )
     description = Columns(*counts, columns, Formula(described, stores))
     group.replace(
         description,

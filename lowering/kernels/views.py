@@ -125,7 +125,7 @@ class Matrices:
         columns = axes[2]
         if columns and (columns[-1][1] > 1 or (len(columns) > 1 and columns[-1][0] % COLUMN_RUN)):
             return None
-        return cls(tensor, view.start, *axes)
+        return cls(tensor, view.start, axes[0], axes[1], columns)
 
 
 def looked_up(op: Operation, moves: Sequence[Move], sizes: Sequence[int]) -> Matrices | None:

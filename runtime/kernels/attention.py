@@ -46,7 +46,7 @@ class Head:
 class _Form:
     def __init__(self, k: Kernel, a: Attention) -> None:
         self.k, self.a = k, a
-        self.accesses = (a.query, a.key, a.value, a.mask, a.result, a.logsumexp)
+        self.accesses: tuple[Access | None, ...] = (a.query, a.key, a.value, a.mask, a.result, a.logsumexp)
         self.batches, self.queries, self.keys = map(k.number, (a.batches.count, a.queries, a.keys))
         self.scale = k.load(k.start_of(a.scale, 0))
 
