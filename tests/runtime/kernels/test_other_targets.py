@@ -6,15 +6,19 @@ import shutil
 import struct
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import kernel_support
 import pytest
 import torch
 import torch.nn.functional as F
 from kernel_support import assert_kernels, buffers_of, needs_kernels, program_of, registered
+from torch.nn.attention.flex_attention import flex_attention
 
+from support import compile_whole
 from torch_disc.kernel_specs import to_spec
 from torch_disc.kernel_specs.swaps import RowSwap
+from torch_disc.runtime.compilers.with_kernels import KernelCompiler
 from torch_disc.runtime.kernels import ffi, generator, team
 from torch_disc.runtime.kernels.processors import AVX512, NEON
 from torch_disc.specs import KernelSpec
@@ -87,6 +91,14 @@ def operands(name, dtype=torch.float32):
 @functools.cache
 def one_of_each_kind():
     specs = [spec for name in CASES for spec in program_of(CASES[name][1], *operands(name)).kernels]
+    rows, experts, ends = torch.ones(40, 16).bfloat16(), torch.ones(2, 24, 16).bfloat16(), torch.ones(2).int()
+    specs += program_of(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), rows, experts, ends).kernels
+    with mock.patch.object(
+        KernelCompiler, "compile", autospec=True, side_effect=KernelCompiler.compile
+    ) as spy:
+        attend = compile_whole(lambda x: flex_attention(x, x, x, lambda score, b, h, i, j: score + (j - i)))
+        attend(torch.randn(1, 2, 43, 16))
+    specs += spy.call_args.args[1].kernels
     return {spec.kind: spec for spec in (*specs, to_spec(RowSwap(2, 9, 3, 40)))}
 
 
