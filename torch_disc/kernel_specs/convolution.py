@@ -60,7 +60,7 @@ class WinogradTiles:
 @described
 @dataclass(frozen=True)
 class WinogradResults:
-    """From transformed tiles to pixels. A tile that is not finite is summed directly instead."""
+    """From transformed tiles to pixels. A huge or NaN tile is summed directly instead."""
 
     tile: int
     is_flipped: bool  # the weight stands for its mirror image
@@ -76,7 +76,7 @@ class WinogradResults:
 @described
 @dataclass(frozen=True)
 class WinogradGradient:
-    """From the products at each point to a weight's gradient, or directly where that is not finite."""
+    """From the products at each point to a weight's gradient, or directly where that is huge or NaN."""
 
     tile: int
     source: Tiles

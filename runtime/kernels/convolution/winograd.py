@@ -1,13 +1,13 @@
 """The transforms of Winograd's F(m x m, 3x3): (m + 2)^2 multiplications for m^2 results, in place of 9 m^2.
 
 They subtract neighbours, which would turn an infinity into NaN, or overflow. So whatever comes out as
-anything but finite is computed again from the definition.
+huge or not finite is computed again from the definition.
 """
 
 from __future__ import annotations
 
 import functools
-import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -27,6 +27,7 @@ from torch_disc.runtime.kernels.windows import Taps
 # Where the polynomials are evaluated, besides infinity. The usual 1 and 2 for F(4x4) would round more.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 TASK_CHANNELS = 256
+MODERATE = 1e15  # beside a larger value, the rounding error would swamp ordinary ones
 
 Lines = Callable[[Int], Val]  # from a place in a row-major square to the address of its channels
 
@@ -101,12 +102,12 @@ def _in_runs(k: Kernel, count: Int, channels: int) -> Iterator[Val]:
         yield from k.range(task * together, k.min((task + 1) * together, count))
 
 
-def is_finite(k: Kernel, lines: Lines, count: int, channels: int) -> Val:
+def is_moderate(k: Kernel, lines: Lines, count: int, channels: int) -> Val:
     worst = k.variable(k.floats(0))
     for column, ragged in vectors.runs(k, channels, channels, k.lanes):
         values = [k.load(lines(i) + 4 * column, FLOAT, k.lanes, ragged) for i in range(count)]
-        worst.value += k.intrinsic("fabs", sum(values[1:], values[0]))
-    return ~k.any(~(worst.value < math.inf))
+        worst.value += functools.reduce(operator.add, (k.intrinsic("fabs", x) for x in values))
+    return ~k.any(~(worst.value < MODERATE))
 
 
 def write_tiles(k: Kernel, d: WinogradTiles) -> None:
@@ -126,7 +127,7 @@ def write_gradient(k: Kernel, d: WinogradGradient) -> None:
     for output in _in_runs(k, d.grad.channels, inputs):
         taps = functools.partial(k.line_of, d.result, k.start_of(d.result, output))
         transform(k, matrices(d.tile)[1].T, inputs, at_points(k, d.points, output), taps)
-        with k.when(~is_finite(k, taps, 9, inputs)):
+        with k.when(~is_moderate(k, taps, 9, inputs)):
             for tap in k.range(0, 9):
                 for column, ragged in vectors.runs(k, inputs, inputs, k.lanes):
                     k.store(taps(tap) + 4 * column, k.floats(0), ragged)

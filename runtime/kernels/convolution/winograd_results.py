@@ -130,14 +130,14 @@ class _Results:
         winograd.transform(
             k, winograd.matrices(d.tile)[2], self.block, lambda at: sums + at * self.sums_bytes, results
         )
-        is_finite, target = (
-            winograd.is_finite(k, results, d.tile**2, self.block),
+        is_moderate, target = (
+            winograd.is_moderate(k, results, d.tile**2, self.block),
             places_of(k, d.targets, tile),
         )
         first_row = tile // k.number(d.tiles_per_image) * k.number(d.rows_per_image)
         for result in k.range(0, d.tile**2):
             with k.when((row := target(result)) >= 0):
-                with k.when(~is_finite):
+                with k.when(~is_moderate):
                     self.sum_directly(tile, result, first, count, results(result))
                 epilogue(first_row + row, first, count, [results(result)])
 

@@ -51,7 +51,7 @@ def test_each_call_of_a_block_runs_the_same_code(dynamic, uncached):
     if dynamic:
         torch._dynamo.mark_dynamic(x, 0)
     with counting() as change:
-        assert_same(compile_whole(model, dynamic=None)(x), model(x))
+        assert_same(compile_whole(model, dynamic=None, kernels=False)(x), model(x))
     assert change.executions == 5 and change.compiles == 1 and change.lowerings <= 2
 
 

@@ -73,6 +73,7 @@ def test_transposed(x_shape, weight_shape, arguments):
 @pytest.mark.parametrize(("channels", "form"), [(3, "by_rows"), (16, "native")])
 def test_more_patches_than_fit_the_cache(channels, form, forms, monkeypatch):
     monkeypatch.setattr(patches, "PIECE", 1000)
+    monkeypatch.setattr(by_kernels, "applies", lambda *_: False)
     tensors = operands((3, channels, 9, 8), (5, channels, 3, 3))
     assert_gradients_lowered(lambda x, w: F.conv2d(x, w, padding=1), *tensors, **CLOSE)
     assert forms[0] == form

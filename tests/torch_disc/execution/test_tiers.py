@@ -50,7 +50,7 @@ def test_a_larger_executable_serves_smaller_sizes():
 
 def test_it_stands_in_only_while_that_is_cheap():
     def f(x):
-        return x.cos().cumsum(0).flip(0).cumsum(0).flip(0).cumsum(0).sin().sum() * 0
+        return x.cos().softmax(0).flip(0).softmax(0).flip(0).softmax(0).sin().sum() * 0
 
     shapes = [2**20, 2**19, 2**19, 10, 11]
     with counting() as change:

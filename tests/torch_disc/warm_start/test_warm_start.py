@@ -365,7 +365,7 @@ def test_xla_flags_and_threads_miss(monkeypatch):
         torch.set_num_threads(threads)
     # XLA reads its flags once in a process.
     in_new_process(run_block, 0)
-    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_min_max=false")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=1")
     stats = in_new_process(run_block, 0).stats
     assert (stats.traces, stats.disk_hits) == (0, 0) and stats.compiles > 0
 
