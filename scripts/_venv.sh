@@ -11,9 +11,16 @@ ensure_venv() {
     local stamp="$VENV/.installed-${extras:-base}"
     local wanted
     wanted="$ROOT $REQUIREMENTS $(cd "$ROOT" && cat pyproject.toml setup.py torch_disc/autoload.py | cksum)"
-    if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then
-        return
+    if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
+        install_checkout "$extras"
+        echo "$wanted" > "$stamp"
     fi
+    # As an ordinary install has it. Under PYTHONDONTWRITEBYTECODE, each new process would compile the source.
+    "$PYTHON" -m compileall -q "$ROOT"/{torch_disc,lowering,runtime}
+}
+
+install_checkout() {
+    local extras="$1"
     if [ ! -x "$PYTHON" ]; then
         local base="${BASE_PYTHON:-python3}"
         if ! "$base" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
@@ -25,5 +32,4 @@ ensure_venv() {
     echo "Installing torch-disc${extras:+[$extras]} into $VENV" >&2
     "$PYTHON" -m pip install --quiet --requirement <(xargs -n 1 <<< "$REQUIREMENTS") \
         --editable "$ROOT${extras:+[$extras]}" >&2
-    echo "$wanted" > "$stamp"
 }

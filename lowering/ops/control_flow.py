@@ -37,7 +37,7 @@ def _truth(b: Builder, predicate: Operand) -> Value:
 
 @lowers(higher_order.invoke_subgraph, unless=_returns_numbers)
 def invoke_subgraph(body: Graph, identifier: str, *operands: Operand, b: Builder) -> list[Any]:
-    """A torch.compiler.nested_compile_region is inlined."""
+    """A torch.compiler.nested_compile_region that the importer could not inline."""
     return _call(b, body, operands)
 
 

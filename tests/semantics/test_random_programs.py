@@ -17,7 +17,7 @@ from worker import Worker, WorkerLost
 
 @pytest.mark.timeout(0)  # the worker has its own
 @pytest.mark.parametrize(
-    "seeds", [range(80), pytest.param(range(80, 5000), marks=pytest.mark.exhaustive)], ids=["quick", "rest"]
+    "seeds", [range(60), pytest.param(range(60, 5000), marks=pytest.mark.exhaustive)], ids=["quick", "rest"]
 )
 def test_random_programs_match_eager(seeds):
     verdicts = dict(sweep(seeds))

@@ -105,3 +105,18 @@ def test_blocks_that_are_compiled_one_by_one_compile_once(tmp_path):
     with counting() as change:
         assert_same(model(x, scales), want)
     assert (change.traces, change.lowerings, change.compiles, change.executions) == (1, 1, 1, 4)
+
+
+@torch.no_grad()
+def test_a_block_that_reads_a_number_is_lowered_as_a_call(lowered):
+    @torch.compiler.nested_compile_region
+    def scaled(x, count):
+        return x * count.item()
+
+    def twice(x, first, second):
+        return scaled(scaled(x, first), second)
+
+    arguments = torch.randn(5), torch.tensor(2), torch.tensor(-3)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_same(compile_whole(twice)(*arguments), twice(*arguments))
+    assert len(lowered) == 1  # inlined, each `item` would end a region
