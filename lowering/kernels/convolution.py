@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 
-from torch_disc.kernel_specs import Branch, Computed, Factor, Formula, Height, Product, Store
+from torch_disc.kernel_specs import Branch, Computed, Factor, Formula, Height, Product, Store, Window
 from torch_disc.kernel_specs.convolution import Depthwise, DepthwiseGradient
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
@@ -17,11 +18,12 @@ from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue
 from torch_disc.lowering.kernels.factors import Side
 from torch_disc.lowering.kernels.groups import seed
 from torch_disc.lowering.kernels.terms import Terms
-from torch_disc.lowering.kernels.views import Move
+from torch_disc.lowering.kernels.views import Matrices, Move, View, merged
 from torch_disc.lowering.kernels.windows import Images, dense
 
 DEPTHWISE_COST = 4  # of a multiply-add, in those of a product
 MOST_PARTS, LEAST_PART = 64, 128  # of the pixels, in a depthwise gradient
+LEAST_RUN = 512  # of the pixels, in a dense one
 
 
 def correlate(x: Value, table: Value, weight: Value) -> Value:
@@ -50,50 +52,73 @@ def use_windowed_product(block: Block, op: Operation) -> None:
     group.replace(product, images.lines * weight.numel)
 
 
+def _run_of_pixels(images: Images, outputs: int, inputs: int) -> int:
+    """How many are summed apart. A run stays in the cache for all taps, and many runs keep many threads busy.
+
+    The runs' sums must take less memory than what they are made of.
+    """
+    least = max(LEAST_RUN, 2 * images.taps * outputs * inputs // (outputs + inputs))
+    return next((n for n in range(least, images.per_image + 1) if images.per_image % n == 0), images.lines)
+
+
 def weight_gradient(grad: Value, x: Value, table: Value, groups: int, inputs: int) -> Value:
     """(group, tap, output, input)."""
     b, call = x.builder, Call(x.builder)
     grad, x = hlo.fill_padding(grad, range(grad.rank - 1), 0), hlo.fill_padding(x, [0], 0)
     images, outputs = Images(b.tensor(x), b.tensor(table)), int(grad.shape[-1]) // groups
-    taps, pixels = images.taps, images.lines
-    of_grad = dense(b.tensor(grad), ((groups, outputs), (taps, 0)), ((pixels, groups * outputs),), outputs)
-    of_x = images.matrices(((groups, inputs), (taps, 0)), inputs)
+    taps, pixels = images.taps, _run_of_pixels(images, outputs, inputs)
+    runs = images.lines // pixels
+
+    def in_runs(whole: Matrices) -> Matrices:
+        """Each run's batches follow each other."""
+        split = View(0, whole.lines).split((runs, pixels))
+        assert split is not None
+        return dataclasses.replace(whole, batches=merged((*split[0], *whole.batches)), lines=split[1])
+
+    each_pixel = ((images.lines, groups * outputs),)
+    of_grad = in_runs(dense(b.tensor(grad), ((groups, outputs), (taps, 0)), each_pixel, outputs))
+    of_x = in_runs(images.matrices(((groups, inputs), (taps, 0)), inputs))
     rows, weight = Factor((call.read(of_grad),), False, outputs), Factor((call.read(of_x),), False, inputs)
-    window, shape = images.window(call, groups, of_weight=True), (groups, taps, outputs, inputs)
-    result = call.write(
-        torch.float32, shape, (((groups * taps, outputs * inputs),), ((outputs, inputs),)), True
+    window, batches = (
+        Window(call.read(in_runs(images.places(groups))), taps, of_weight=True),
+        runs * groups * taps,
     )
+    axes = ((batches, outputs * inputs),), ((outputs, inputs),)
+    result = call.write(torch.float32, (runs, groups, taps, outputs, inputs), axes, True)
     branch = Branch(inputs, (weight,), Formula((Computed(0),), (Store(0, result),)))
-    extents = call.extent([groups * taps]), call.extent([outputs])
-    product = Product(*extents, Height.TALL, pixels, rows, (branch,), window)
-    return call.emit(product, pixels * groups * taps * outputs * inputs, [b.where])[0]
+    product = Product(
+        call.extent([batches]), call.extent([outputs]), Height.TALL, pixels, rows, (branch,), window
+    )
+    [sums] = call.emit(product, batches * pixels * outputs * inputs, [b.where])
+    return hlo.sum(sums, [0]) if runs > 1 else hlo.squeeze(sums, [0])
 
 
 def depthwise(x: Value, table: Value, weight: Value) -> Value:
-    """`weight` is (tap, channel)."""
+    """`weight` is (tap, input of a group, channel)."""
     return seed("depthwise", [x, table, weight], (x.shape[0], *table.shape[1:], x.shape[-1]))
 
 
 def use_depthwise(block: Block, op: Operation) -> None:
     images, weight, group = Images(*op.operands[:2]), op.operands[2], grow_epilogue(block, op)
-    (taps, channels), call = weight.shape, group.call
+    (taps, inputs, channels), call = weight.shape, group.call
     x, window = call.read(images.matrices((), channels)), images.window(call)
-    factor = Factor((call.read(dense(weight, (), ((taps, channels),), channels), True),), False, channels)
+    lines = dense(weight, (), ((taps * inputs, channels),), channels)
+    factor, pixels = Factor((call.read(lines, True),), False, channels), op.results[0].true_shape[:-1]
     epilogue = Epilogue(group, list(group.members), [op], (1, images.lines, channels))
-    description = Depthwise(call.extent(op.results[0].true_shape[:-1]), window, x, epilogue.branch([factor]))
+    description = Depthwise(call.extent(pixels), inputs, window, x, epilogue.branch([factor]))
     group.replace(description, images.lines * weight.numel * DEPTHWISE_COST)
 
 
-def depthwise_gradient(grad: Value, x: Value, table: Value) -> Value:
-    """(tap, channel)."""
+def depthwise_gradient(grad: Value, x: Value, table: Value, inputs: int) -> Value:
+    """(tap, input of a group, channel)."""
     b, call = x.builder, Call(x.builder)
     images, channels = Images(b.tensor(x), b.tensor(table)), int(x.shape[-1])
-    parts = min(-(-images.lines // LEAST_PART), MOST_PARTS)
+    parts, lines = min(-(-images.lines // LEAST_PART), MOST_PARTS), images.taps * inputs
     window, source = images.window(call), call.read(images.matrices((), channels))
     gradients = call.read(dense(b.tensor(grad), (), ((images.lines, channels),), channels))
-    axes: Sequence[tuple[tuple[int, int]]] = ((parts, images.taps * channels),), ((images.taps, channels),)
-    sums = call.write(torch.float32, (parts, images.taps, channels), axes, True)
-    sizes = call.argument(parts), call.argument(-(-images.lines // parts)), channels
+    axes: Sequence[tuple[tuple[int, int]]] = ((parts, lines * channels),), ((lines, channels),)
+    sums = call.write(torch.float32, (parts, images.taps, inputs, channels), axes, True)
+    sizes = inputs, call.argument(parts), call.argument(-(-images.lines // parts)), channels
     description = DepthwiseGradient(call.extent(grad.shape[:-1]), *sizes, window, source, gradients, sums)
-    work = images.lines * images.taps * channels * DEPTHWISE_COST
+    work = images.lines * lines * channels * DEPTHWISE_COST
     return hlo.sum(call.emit(description, work, [b.where])[0], [0])

@@ -70,7 +70,7 @@ class Group:
 
     def _trim(self) -> None:
         """Leave out a last cheap step whose operands are stored anyway: its reader can take it."""
-        for op in reversed(list(self.members)):
+        for op in reversed(list(self.members)[1:]):
             if (
                 op.name in _COSTLY
                 or op.name == "optimization_barrier"

@@ -14,6 +14,7 @@ from torch_disc.lowering.kernels.convolution import use_depthwise, use_windowed_
 from torch_disc.lowering.kernels.lines import use_lines
 from torch_disc.lowering.kernels.products import use_product
 from torch_disc.lowering.kernels.scatter import use_scatter
+from torch_disc.lowering.kernels.transposition import use_transpositions
 from torch_disc.lowering.kernels.updates import use_updates
 from torch_disc.lowering.kernels.winograd import use_winograd
 
@@ -42,6 +43,7 @@ def use_kernels(b: Builder, targets: Mapping[int, Value]) -> list[int]:
                 if seed not in block.removed:
                     use(block, seed)
         written = use_updates(block, {i: b.tensor(x) for i, x in targets.items()})
+        use_transpositions(block)
         use_chains(block)
         block.finish()
     return written

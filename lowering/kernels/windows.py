@@ -69,7 +69,10 @@ class Images:
             self.x, batches, ((self.x.shape[0], int(numel(self.x.shape[1:]))), (self.per_image, 0)), columns
         )
 
-    def window(self, call: Call, groups: int = 1, **fields: bool) -> specs.Window:
-        """A batch of its table is a tap, or with `groups` a tap of each group."""
+    def places(self, groups: int = 1) -> Matrices:
+        """A batch is a tap, or with `groups` a tap of each group."""
         taps, lines = ((groups, 0), (self.taps, self.per_image)), ((self.x.shape[0], 0), (self.per_image, 1))
-        return specs.Window(call.read(dense(self.table, taps, lines, 1)), self.taps, **fields)
+        return dense(self.table, taps, lines, 1)
+
+    def window(self, call: Call, taps_last: bool = False) -> specs.Window:
+        return specs.Window(call.read(self.places()), self.taps, taps_last)

@@ -24,6 +24,7 @@ from torch_disc.runtime.kernels.products import write_product
 from torch_disc.runtime.kernels.products.grouped import write_grouped_product
 from torch_disc.runtime.kernels.scatter import write_scatter
 from torch_disc.runtime.kernels.swaps import write_row_swap
+from torch_disc.runtime.kernels.transposition import write_transposition
 from torch_disc.specs import KernelSpec
 
 WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
@@ -42,6 +43,7 @@ WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Columns": write_columns,
     "Elementwise": write_elementwise,
     "Scatter": write_scatter,
+    "Transposition": write_transposition,
 }
 
 

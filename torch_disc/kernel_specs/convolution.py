@@ -12,9 +12,10 @@ TILES_PER_TASK = 60  # at most, in Winograd's products; each task transforms its
 @described
 @dataclass(frozen=True)
 class Depthwise:
-    """Each channel by itself. The branch's weight has a line for each tap."""
+    """Each `group` of channels by itself. The weight has a line for each tap and input of a group."""
 
     pixels: Extent
+    group: int
     window: Window
     x: Access
     branch: Branch
@@ -23,9 +24,10 @@ class Depthwise:
 @described
 @dataclass(frozen=True)
 class DepthwiseGradient:
-    """For each of `parts` runs of `part` pixels, the sums of grad times x, with a line for each tap."""
+    """For each of `parts` runs of `part` pixels, the sums of grad times x, in the lines of the weight."""
 
     pixels: Extent
+    group: int
     parts: Number
     part: Number
     channels: int

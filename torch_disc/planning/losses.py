@@ -115,6 +115,11 @@ def _elementwise(narrow: float, wide: float) -> Loss:
     return loss
 
 
+def _integer_product(node: Node) -> float:
+    x, y = node.args[:2]
+    return _elements(node, x) * _shape(node, y)[-1] * (x.tensor.dtype == torch.int64)
+
+
 def _bfloat16_product(node: Node) -> float:
     """Estimated, not measured: what float32 vectors take, beside which AMX takes little."""
     x, y = node.args[-2:] if node.name in ("aten.addmm", "aten.baddbmm") else node.args[:2]
@@ -168,6 +173,7 @@ LOSSES: dict[Trait, dict[str, Loss]] = {
             "linalg_cholesky_ex cholesky": _each(30),
             "linalg_solve_triangular": lambda node: 4 * _elements(node) * (_shape(node)[-1] <= 64),
             "_fft_c2c _fft_r2c _fft_c2r": lambda node: 4 * _elements(node) * (len(node.arguments["dim"]) > 1),
+            "mm bmm": _integer_product,
             "gcd": _each(50),
             "erfinv": _elementwise(10, 9),
             "lgamma": _elementwise(20, 0),

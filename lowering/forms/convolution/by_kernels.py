@@ -26,7 +26,8 @@ from torch_disc.traits import Trait
 MOST_TAPS = 1024
 LARGEST_IMAGE = 2**30 - 1  # elements: a place is an int32, even once the edges are padded
 FEW_CHANNELS = 16  # below this, the taps along the last axis are read as one
-LEAST_DEPTHWISE = 4  # channels
+LEAST_DEPTHWISE = 4  # groups
+SMALL_GROUPS = (2, 4, 8)  # channels, too few for a product
 
 
 def applies(x: Value, kernel_shape: Shape, window: Window) -> bool:
@@ -55,7 +56,10 @@ def _images(x: Value) -> Value:
 
 
 def _is_depthwise(kernel_shape: Shape, groups: int) -> bool:
-    return groups >= LEAST_DEPTHWISE and kernel_shape[1] == 1
+    outputs, inputs = kernel_shape[:2]
+    return groups >= LEAST_DEPTHWISE and (
+        inputs == 1 or (inputs in SMALL_GROUPS and outputs == groups * inputs)
+    )
 
 
 def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -> int | None:
@@ -91,7 +95,7 @@ def correlate(
         return channels_first(winograd.correlate(_images(x), kernel, window, tile, is_flipped=False))
     if _is_depthwise(kernel.shape, groups):
         images, table, _ = _gathered(repeated(x, outputs), window, groups, spread)
-        weight = hlo.transpose(hlo.reshape(kernel, (outputs, window.volume)), (1, 0))
+        weight = hlo.transpose(hlo.reshape(kernel, (outputs, inputs, window.volume)), (2, 1, 0))
         return channels_first(convolution.depthwise(images, table, weight.to(torch.float32)))
     images, table, run = _gathered(x, window, groups, spread)
     weight = hlo.moveaxis(kernel, kernel.rank - 1, 1) if run > 1 else kernel
@@ -167,9 +171,8 @@ def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value
         return channels_first(hlo.reshape(taps, (outputs, 3, 3, inputs)))
     if _is_depthwise(shape, groups):
         images, table, _ = _gathered(repeated(x, outputs), window, groups)
-        return hlo.reshape(
-            hlo.transpose(convolution.depthwise_gradient(_images(grad), images, table), (1, 0)), shape
-        )
+        sums = convolution.depthwise_gradient(_images(grad), images, table, inputs)
+        return hlo.reshape(hlo.transpose(sums, (2, 1, 0)), shape)
     images, table, run = _gathered(x, window, groups)
     sums = convolution.weight_gradient(channels_last(grad), images, table, groups, run * inputs)
     return channels_first(hlo.reshape(hlo.transpose(sums, (0, 2, 1, 3)), (outputs, *window.size, inputs)))

@@ -33,8 +33,8 @@ def test_slices_are_read_where_they_lie():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: torch.cat([x * x + 1, x]), lambda x: x * x + x.flip(0), lambda x: (x * x + 1) * x.T],
-    ids=["concatenation", "reversal", "transposition"],
+    [lambda x: torch.cat([x * x + 1, x]), lambda x: x * x + x.flip(0)],
+    ids=["concatenation", "reversal"],
 )
 def test_what_xla_can_fuse_further_is_left_to_it(function):
     assert_kernels(HOST, function, torch.randn(400, 400), calls=[])

@@ -15,6 +15,7 @@ from kernel_support import (
 )
 
 from support import assert_gradients_lowered, assert_padded, compile_whole
+from torch_disc.kernel_specs import from_spec
 from torch_disc.lowering.kernels import winograd
 
 pytestmark = needs_kernels
@@ -64,6 +65,28 @@ def test_random_geometry(processor, seed):
 @pytest.mark.parametrize("seed", range(4, 60))
 def test_many_random_geometries(processor, seed):
     random_convolution(processor, seed)
+
+
+@each_processor
+@pytest.mark.parametrize(("group", "groups", "stride"), [(2, 37, 1), (4, 5, 2), (8, 7, 1)])
+def test_small_groups(processor, group, groups, stride):
+    function = with_gradients(([stride, 1], [1, 0], [1, 1], False, [0, 0], groups))
+    x, weight = torch.randn(2, group * groups, 9, 11), torch.randn(group * groups, group, 3, 2)
+    kinds = {"Depthwise", "DepthwiseGradient"}
+    assert_kernels(processor, function, x, weight, torch.randn(group * groups), calls=kinds)
+
+
+def test_a_special_value_stays_in_its_group():
+    x, weight = with_specials(torch.randn(1, 32, 9, 8), random.Random(0)), torch.randn(32, 4, 3, 3)
+    assert_kernels(HOST, lambda x, w: F.conv2d(x, w, padding=1, groups=8), x, weight, calls=["Depthwise"])
+
+
+@each_processor
+def test_a_weights_gradient_is_summed_in_runs_of_pixels(processor):
+    function = with_gradients(([1, 1], [0, 0], [1, 1], False, [0, 0], 2))
+    x, weight = torch.randn(3, 10, 41, 32), torch.randn(14, 5, 2, 3)
+    program = assert_kernels(processor, function, x, weight, torch.randn(14), calls={"Product"})
+    assert any(from_spec(spec).depth == 600 for spec in program.kernels if spec.kind == "Product")
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (2, 3, 1, 0)], ids=str)

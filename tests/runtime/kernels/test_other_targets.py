@@ -78,6 +78,8 @@ CASES = {
     "convolution": ({"Product"}, convolution, (2, 19, 11, 10), (21, 19, 2, 3)),
     "depthwise": ({"Depthwise", "DepthwiseGradient"}, convolution, (2, 19, 11, 10), (19, 1, 3, 3)),
     "winograd": ({"WinogradTiles", "WinogradGradient"}, convolution, (2, 99, 11, 10), (101, 99, 3, 3)),
+    "small groups": ({"Depthwise", "DepthwiseGradient"}, convolution, (2, 20, 11, 10), (20, 4, 3, 3)),
+    "transposition": (["Transposition"], lambda x: x.mT.contiguous(), (3, 203, 131)),
     "columns": (["Columns"], lambda x: (x * x).sum(0), (2000, 37)),
     "chain": (["Elementwise"], lambda x: x.tanh() * x.sigmoid(), (140_001,)),
     "scatter": (["Scatter"], messages, (500, 37), (2, 2000)),

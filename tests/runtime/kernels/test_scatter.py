@@ -41,7 +41,7 @@ def test_a_gather_that_is_moved_is_read_as_moved():
         rows = x[index]
         return x.index_add(0, index, rows + rows.T)
 
-    assert_kernels(HOST, mixed, torch.randn(30, 256), torch.randint(30, (256,)), calls=["Scatter"])
+    assert_kernels(HOST, mixed, torch.randn(30, 256), torch.randint(30, (256,)), calls={"Scatter"})
 
 
 def test_a_maximum():

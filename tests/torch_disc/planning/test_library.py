@@ -54,6 +54,11 @@ def test_library_calls_are_counted_apart_and_need_fallback(fallback):
     assert change.executions == (2 if fallback else 1)
 
 
+@pytest.mark.parametrize(("dtype", "calls"), [(torch.int64, ["mm"]), (torch.int32, [])])
+def test_a_large_product_of_int64_goes_to_aten(dtype, calls):
+    assert library_calls(lambda x: x @ x + 1, torch.ones(256, 256, dtype=dtype)) == calls
+
+
 @pytest.mark.parametrize(
     ("rows", "dtype", "calls"),
     [(256, torch.bfloat16, ["addmm", "convolution"]), (8, torch.bfloat16, []), (256, torch.float32, [])],
