@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import assert_same, counting
+from torch_disc.runtime.accelerators.cpu import XLA_TRAITS
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 CONFIGS = {
@@ -56,12 +57,12 @@ def assert_inference_matches(model):
     assert change.executions > 0 and change.input_copies == 0
 
 
-def assert_generates_eagers_tokens(model, new_tokens, **settings):
+def assert_generates_eagers_tokens(model, new_tokens, dynamic=None, **settings):
     ids = torch.randint(3, 100, (1, 9))
     settings.update(attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0)
     settings.update(min_new_tokens=new_tokens, max_new_tokens=new_tokens)
     want = model.generate(ids, **settings)
-    model.forward = torch.compile(model.forward, backend="disc", options={"fallback": False})
+    model.forward = torch.compile(model.forward, backend="disc", dynamic=dynamic, options={"fallback": False})
     with counting() as change:
         assert torch.equal(model.generate(ids, **settings), want)
     assert change.executions >= new_tokens
@@ -81,8 +82,11 @@ def test_generate_with_a_growing_cache(name, tmp_path):
     assert change.tiers["bucket"] >= 13 and change.compiles <= 5
 
 
-def test_generate_with_a_static_cache(tmp_path):
-    assert_generates_eagers_tokens(small("llama", tmp_path), 6, cache_implementation="static")
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_generate_with_a_static_cache(dynamic, tmp_path):
+    cache = {"cache_implementation": "static", "max_cache_len": 1024}
+    change = assert_generates_eagers_tokens(small("llama", tmp_path), 6, dynamic, **cache)
+    assert change.executions == 6 or "overwrites_inputs" not in XLA_TRAITS
 
 
 def exhaustive(*values):

@@ -13,6 +13,7 @@ from torch_disc.options import Options
 from torch_disc.planning.integer_products import with_signed_products
 from torch_disc.planning.mutation.in_place import with_writes_in_aten
 from torch_disc.planning.mutation.in_region import row_writes, with_writes_in_region
+from torch_disc.planning.mutation.whole_slices import without_whole_slices
 from torch_disc.planning.offsets import with_run_time_offsets
 from torch_disc.planning.placement import Decision, Kind, place
 from torch_disc.planning.transfers import with_transfers
@@ -54,6 +55,10 @@ def pass_offsets(graph: Graph, planning: Planning) -> Graph:
     return with_run_time_offsets(graph)
 
 
+def drop_whole_slices(graph: Graph, planning: Planning) -> Graph:
+    return without_whole_slices(graph)
+
+
 def write_in_region(graph: Graph, planning: Planning) -> Graph:
     writes = row_writes(graph)
     is_possible = writes and _is_one_overwriting_region(planning.decisions(graph))
@@ -69,6 +74,7 @@ PASSES = (
     fold_weights,
     add_transfers,
     pass_offsets,
+    drop_whole_slices,
     write_in_region,
     write_in_aten,
 )

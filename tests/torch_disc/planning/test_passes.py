@@ -11,4 +11,4 @@ def test_each_pass_is_dumped_in_order(tmp_path, monkeypatch):
     )
     dumps = {path.name.split(".")[1]: path.read_text() for path in tmp_path.rglob("inference_*.[0-9]_*.txt")}
     assert sorted(dumps) == [f"{number}_{apply.__name__}" for number, apply in enumerate(PASSES, 1)]
-    assert ["journal" in dumps[name] for name in sorted(dumps)] == [False] * 5 + [True]
+    assert ["journal" in dumps[name] for name in sorted(dumps)] == [False] * (len(PASSES) - 1) + [True]

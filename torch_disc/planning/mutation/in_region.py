@@ -29,14 +29,13 @@ def row_writes(graph: Graph) -> dict[Node, list[Node]]:
     if not writes:
         return {}
     aliases, returned = Aliases(graph.nodes), set(leaves(graph.outputs, Var))
+    # No other size may change, such as a prompt's length, or it too would lose its buckets.
+    written_sizes = symbols_of(size for write_back in writes for size in write_back.args[0].tensor.shape)
+    repays_shapes = len(writes) >= WRITES_THAT_REPAY_A_SHAPE and graph.shape_symbols <= written_sizes
 
     def can_stay(write_back: Node) -> bool:
         target, value = write_back.args[:2]
-        # No other size may change, such as a prompt's length, or it too would lose its buckets.
-        is_alone = len(writes) >= WRITES_THAT_REPAY_A_SHAPE and graph.shape_symbols <= symbols_of(
-            target.tensor.shape
-        )
-        is_dense = (is_static(*target.tensor.shape) or is_alone) and target.tensor.dense_order is not None
+        is_dense = (is_static(*target.tensor.shape) or repays_shapes) and target.tensor.dense_order is not None
         is_direct = all(
             _rows(node) and aliases.base(node.args[0]) is node.args[0] for node in writes[write_back]
         )
