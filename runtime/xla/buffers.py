@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from torch_disc.runtime.xla import pjrt
 
@@ -63,13 +65,11 @@ class Buffers(dict[int, pjrt.Buffer]):
         self.clear()
 
 
-def overlapping(addresses: Iterable[int], sizes: Sequence[int]) -> set[int]:
+def overlapping(addresses: Iterable[int], sizes: np.ndarray) -> set[int]:
     """The positions of the dense arrays that share a byte with another."""
-    found: set[int] = set()
-    reach = farthest = 0
-    for start, size, position in sorted(zip(addresses, sizes, range(len(sizes)), strict=True)):
-        if size and start < reach:
-            found.update((position, farthest))
-        if start + size > reach:
-            reach, farthest = start + size, position
-    return found
+    starts = np.fromiter(addresses, np.int64, len(sizes))
+    order = starts.argsort()
+    order = order[sizes[order] > 0]
+    starts, ends = starts[order], (starts + sizes)[order]
+    reached, reaching = starts[1:] < np.maximum.accumulate(ends)[:-1], ends[:-1] > starts[1:]
+    return {*order[1:][reached].tolist(), *order[:-1][reaching].tolist()}

@@ -123,7 +123,7 @@ class _Call:
         self._link, self._run, self._specs = link, run, program.outputs
         self._ready = ready = link.device.ready_stream()
         self._updated = dict(program.overwrites)
-        self._sizes = [_bytes(spec) for spec in program.inputs]
+        self._sizes = np.array([_bytes(spec) for spec in program.inputs])
         self._allocators = [
             None if i in self._updated else link.allocator(spec) for i, spec in enumerate(program.outputs)
         ]

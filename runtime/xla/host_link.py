@@ -10,6 +10,7 @@ import operator
 import weakref
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from torch_disc.counters import count
@@ -94,7 +95,7 @@ class HostLink(Link):
             tables[j] = table
 
         receivers = list(map(_receiver, program.outputs))
-        sizes, lent = list(map(_bytes, program.inputs)), {j for _, j in program.overwrites}
+        sizes, lent = np.array(list(map(_bytes, program.inputs))), {j for _, j in program.overwrites}
 
         def receive(inputs: Sequence[torch.Tensor], i: int, result: pjrt.Buffer) -> torch.Tensor:
             if i in written:

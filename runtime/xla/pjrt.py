@@ -6,6 +6,7 @@ the process that compiles for the CPU in the background.
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
 import ctypes
@@ -233,9 +234,10 @@ def time_instructions(call: Callable[[], object]) -> dict[str, float]:
         ]
     # An instruction that runs on the thread pool ends at a second event, which names the first. The thread
     # that finishes it goes on with the instructions after it, and records that event only then.
+    all_starts = [sorted(e.start_ns for e, stats in events if "hlo_op" in stats) for events in threads]
     ends = {
-        stats["_c"]: (event.end_ns, [other.start_ns for other, own in events if "hlo_op" in own])
-        for events in threads
+        stats["_c"]: (event.end_ns, starts)
+        for events, starts in zip(threads, all_starts, strict=True)
         for event, stats in events
         if event.name.startswith("end: ") and "_c" in stats
     }
@@ -243,7 +245,8 @@ def time_instructions(call: Callable[[], object]) -> dict[str, float]:
     for event, stats in itertools.chain(*threads):
         if "hlo_op" in stats:
             recorded, starts = ends.get(stats.get("_p"), (event.end_ns, []))
-            end = min([recorded, *(start for start in starts if start > event.start_ns)])
+            following = bisect.bisect_right(starts, event.start_ns)
+            end = min([recorded, *starts[following : following + 1]])
             seconds[stats["hlo_op"]] += (end - event.start_ns) / 1e9
     return dict(seconds)
 

@@ -2,6 +2,7 @@
 
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -147,13 +148,8 @@ def test_inputs_may_come_to_share_memory(function, starts):
 def test_overlaps_are_found_across_a_tensor_between():
     x = torch.zeros(100, dtype=torch.uint8)
     parts = [x[60:70], x[:50], x[10:20], x[30:40], x[50:60], x[65:65], x[80:], x[80:]]
-    assert buffers.overlapping(map(torch.Tensor.data_ptr, parts), [part.numel() for part in parts]) == {
-        1,
-        2,
-        3,
-        6,
-        7,
-    }
+    sizes = np.array([part.numel() for part in parts])
+    assert buffers.overlapping(map(torch.Tensor.data_ptr, parts), sizes) == {1, 2, 3, 6, 7}
 
 
 def test_an_update_in_the_backward_outdates_saved_tensors(written):

@@ -35,11 +35,12 @@ def row_writes(graph: Graph) -> dict[Node, list[Node]]:
 
     def can_stay(write_back: Node) -> bool:
         target, value = write_back.args[:2]
-        is_dense = (is_static(*target.tensor.shape) or repays_shapes) and target.tensor.dense_order is not None
+        is_exact = repays_shapes or is_static(*target.tensor.shape)
+        is_dense = target.tensor.dense_order is not None
         is_direct = all(
             _rows(node) and aliases.base(node.args[0]) is node.args[0] for node in writes[write_back]
         )
-        return is_dense and is_direct and returned.isdisjoint(aliases.with_views(value))
+        return is_exact and is_dense and is_direct and returned.isdisjoint(aliases.with_views(value))
 
     staying = {write_back: updates for write_back, updates in writes.items() if can_stay(write_back)}
     is_read = any(len(aliases.users[node.result]) > 1 for updates in staying.values() for node in updates)
