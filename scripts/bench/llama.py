@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import statistics
 import tempfile
 from pathlib import Path
@@ -59,6 +60,7 @@ def tokens_per_second(config: Any, kind: str, prompt: int, new_tokens: int, thre
     """Of the prompt, and of the tokens after it."""
     import llama_cpp as api
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     if not any(name in api.llama_print_system_info() for name in (b"AVX", b"NEON")):
         raise RuntimeError(f"This llama.cpp has no vector code, so it is no fair peer. Build one: {INSTALL}")
     with tempfile.TemporaryDirectory() as folder:
