@@ -25,8 +25,8 @@ def _between(start: Any, end: Any, steps: int, dtype: Any, working: torch.dtype,
         for x in (start, end)
     )
     step = (end - start).to(working) / places.new_full((), steps - 1, dtype=working)
-    upward, downward = (
-        start.to(working) + step * places.to(working),
+    upward, downward = (  # a sum could be fused with its product, and skip eager's rounding
+        start.to(working) - step * (-places).to(working),
         end.to(working) - step * places.flip(0).to(working),
     )
     return torch.where(places < steps // 2, upward, downward)
