@@ -36,12 +36,12 @@ def _loop(processor: Processor) -> Callable[[int, int], None]:
 
 
 def multiply_add_peak(processor: Processor) -> float:
-    """In float32 FLOP/s: the median of five runs."""
+    """In float32 FLOP/s: the best of ten runs, as the threads may at first share a core."""
     loop, threads, times = _loop(processor), torch.get_num_threads(), []
     memory = torch.rand(threads, CHAINS + 1, processor.lanes)
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
+        for _ in range(10):
             start = time.perf_counter()
             list(pool.map(lambda own: loop(STEPS, own.data_ptr()), memory))
             times.append(time.perf_counter() - start)
-    return 2 * processor.lanes * CHAINS * STEPS * threads / sorted(times)[2]
+    return 2 * processor.lanes * CHAINS * STEPS * threads / min(times)
