@@ -15,7 +15,7 @@ from torch_disc.lowering.hlo.record import Operation
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue
-from torch_disc.lowering.kernels.factors import Side
+from torch_disc.lowering.kernels.factors import Side, are_bfloat16
 from torch_disc.lowering.kernels.groups import seed
 from torch_disc.lowering.kernels.terms import Terms
 from torch_disc.lowering.kernels.views import Matrices, Move, View, merged
@@ -48,7 +48,8 @@ def use_windowed_product(block: Block, op: Operation) -> None:
     by_group = Move.transposition((images.lines, groups, outputs), (1, 0, 2))
     epilogue = Epilogue(group, list(group.members), [op], (groups, images.lines, outputs), (by_group,))
     extents = call.extent([groups]), call.extent(row_shape)
-    product = Product(*extents, Height.TALL, inputs, x, (epilogue.branch([factor]),), window)
+    branches, is_bfloat16 = (epilogue.branch([factor]),), are_bfloat16(images.x, weight)
+    product = Product(*extents, Height.TALL, inputs, x, branches, window, is_bfloat16=is_bfloat16)
     group.replace(product, images.lines * weight.numel)
 
 
@@ -86,9 +87,11 @@ def weight_gradient(grad: Value, x: Value, table: Value, groups: int, inputs: in
     axes = ((batches, outputs * inputs),), ((outputs, inputs),)
     result = call.write(torch.float32, (runs, groups, taps, outputs, inputs), axes, True)
     branch = Branch(inputs, (weight,), Formula((Computed(0),), (Store(0, result),)))
-    product = Product(
-        call.extent([batches]), call.extent([outputs]), Height.TALL, pixels, rows, (branch,), window
+    extents, is_bfloat16 = (
+        (call.extent([batches]), call.extent([outputs])),
+        are_bfloat16(images.x, b.tensor(grad)),
     )
+    product = Product(*extents, Height.TALL, pixels, rows, (branch,), window, is_bfloat16=is_bfloat16)
     [sums] = call.emit(product, batches * pixels * outputs * inputs, [b.where])
     return hlo.sum(sums, [0]) if runs > 1 else hlo.squeeze(sums, [0])
 

@@ -8,11 +8,30 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_disc.kernel_specs import Factor
+from torch_disc.kernel_specs import Constant, Factor
 from torch_disc.lowering.hlo.record import Tensor
 from torch_disc.lowering.kernels.calls import Call
-from torch_disc.lowering.kernels.terms import Terms
-from torch_disc.lowering.kernels.views import Move
+from torch_disc.lowering.kernels.terms import Terms, constant_of
+from torch_disc.lowering.kernels.views import Move, is_widening
+
+_CARRY_VALUES = frozenset({
+    "broadcast_in_dim", "concatenate", "optimization_barrier", "pad", "reshape", "reverse", "select", "slice",
+    "transpose",
+})  # fmt: skip
+
+
+def are_bfloat16(*tensors: Tensor) -> bool:
+    """Whether they are of that type, or were widened from it and then only moved and filled with zeros."""
+    pending, seen = list(tensors), set(tensors)
+    while pending:
+        x = pending.pop()
+        if x.dtype == torch.bfloat16 or constant_of(x) == Constant("0.0"):
+            continue
+        if not ((op := x.producer) and (op.name in _CARRY_VALUES or is_widening(op))):
+            return False
+        pending += (sources := set(op.operands[op.name == "select" :]) - seen)
+        seen |= sources
+    return True
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch_disc.kernel_specs.language import MOST_GROUPS, GroupedProduct
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.shapes import is_static
 from torch_disc.lowering.kernels.calls import Call
-from torch_disc.lowering.kernels.factors import Side
+from torch_disc.lowering.kernels.factors import Side, are_bfloat16
 from torch_disc.lowering.kernels.products import READING_COST
 from torch_disc.lowering.kernels.terms import FLOATS, Terms
 from torch_disc.lowering.kernels.views import Matrices
@@ -36,6 +36,8 @@ def grouped_product(x: Value, weights: Value, ends: Value) -> Value | None:
     places = call.read(Matrices(b.tensor(ends.to(torch.int32)), 0, (), (), ()))
     result = call.write(torch.float32, (x.shape[0], features), ((), ((rows, features),)), True)
     branch = Branch(features, (weight,), Formula((Computed(0),), (Store(0, result),)))
-    product = Product(call.extent([groups]), call.extent(x.shape[:1]), Height.TALL, depth, factor, (branch,))
+    extents = call.extent([groups]), call.extent(x.shape[:1])
+    is_bfloat16 = are_bfloat16(b.tensor(x), b.tensor(weights))
+    product = Product(*extents, Height.TALL, depth, factor, (branch,), is_bfloat16=is_bfloat16)
     work = max(rows, READING_COST * min(rows, groups)) * depth * features
     return call.emit(GroupedProduct(product, places), work, [b.where])[0]

@@ -11,7 +11,7 @@ from torch_disc.lowering.hlo.record import Operation
 from torch_disc.lowering.ir.shapes import Shape, is_static
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.epilogues import Epilogue, follows
-from torch_disc.lowering.kernels.factors import Side
+from torch_disc.lowering.kernels.factors import Side, are_bfloat16
 from torch_disc.lowering.kernels.groups import Group
 from torch_disc.lowering.kernels.terms import Terms
 
@@ -85,7 +85,8 @@ def use_product(block: Block, seed: Operation) -> None:
         weights = [read.described(call, has_fixed_lines=True) for read in reads if read]
         parts.append((Epilogue(group, members, sums, dots[sums[0]].sizes), weights))
     branches = tuple(epilogue.branch(weights) for epilogue, weights in parts)
-    product = Product(batches, rows, height, first.depth, x, branches, is_integer=first.is_integer)
+    is_bfloat16 = are_bfloat16(*(operand for op in dots for operand in op.operands))
+    product = Product(batches, rows, height, first.depth, x, branches, None, first.is_integer, is_bfloat16)
     group.replace(product, sum(dot.work for dot in dots.values()))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from torch_disc.runtime.accelerators.base import STANDARD_DTYPES, Accelerator
 from torch_disc.runtime.compilers import Compiler
-from torch_disc.runtime.kernels.processors import host_processor, instruction_sets
+from torch_disc.runtime.kernels.processors import AMX, BF16, host_processor, instruction_sets
 from torch_disc.specs import Capabilities
 from torch_disc.traits import Defect, Feature, Trait
 
@@ -43,8 +43,8 @@ XLA_TRAITS = frozenset(
         Trait.WINOGRAD,
         *([Trait.GENERATED_KERNELS] if host_processor() else []),
         Trait.SLOW_SORT,
-        *([Trait.SLOW_BFLOAT16_PRODUCTS] if "amx_bf16" in instruction_sets() else []),
-        *([Trait.SLOW_BFLOAT16_CONVOLUTIONS] if {"amx_bf16", "avx512_bf16"} & instruction_sets() else []),
+        *([Trait.BFLOAT16_MATRIX_UNIT] if host_processor() == AMX else []),
+        *([Trait.SLOW_BFLOAT16_CONVOLUTIONS] if host_processor() == BF16 else []),
         # From 0.12, jaxlib has no way to let XLA write to memory that it does not own.
         *([Trait.OVERWRITES_INPUTS] if jaxlib.version.__version_info__ < (0, 12) else []),
         *([Trait.X86_CASTS] if platform.machine() in ("x86_64", "AMD64") else []),

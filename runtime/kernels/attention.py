@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torch_disc.kernel_specs import ITEM_BYTES, Access, Attention
-from torch_disc.runtime.kernels import elementary, vectors
-from torch_disc.runtime.kernels.code import FLOAT, WORD, Int, Val, ceil_div, round_up
+from torch_disc.kernel_specs import Access, Attention
+from torch_disc.runtime.kernels import amx, elementary, vectors
+from torch_disc.runtime.kernels.code import FLOAT, WORD, Val, ceil_div, round_up
+from torch_disc.runtime.kernels.heads import KEYS, Head, OnAmx, products_for
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.tiles import Tile, tile_height
 
-KEYS = 96  # of a block: whole tiles and whole vectors
 MOST_QUERIES = 256  # of a task, which copies each block of keys and values once
 TASKS_PER_WORKER = 4
 # The running maximum starts here, so a query with every key masked gets weights of 0, and a result of 0.
@@ -24,23 +22,6 @@ FLOOR = torch.finfo(torch.float32).min
 
 def write_attention(k: Kernel, attention: Attention) -> None:
     (_Thin if attention.is_thin else Tiled)(k, attention).write()
-
-
-class Head:
-    """The tensors of one batch."""
-
-    def __init__(self, k: Kernel, accesses: Sequence[Access | None], batch: Int) -> None:
-        self.k, self.starts = k, {access: k.start_of(access, batch) for access in accesses if access}
-
-    def address(self, access: Access, line: Int, column: Any = 0) -> Val:
-        return self.k.line_of(access, self.starts[access], line) + column * ITEM_BYTES[access.dtype]
-
-    def read(self, access: Access, line: Int, column: Int, count: Int | None) -> Val:
-        return vectors.read(self.k, self.address(access, line, column), access.dtype, self.k.lanes, count)
-
-    def write(self, access: Access, line: Int, column: Int, x: Val, count: Int | None) -> None:
-        x = x if access.dtype == "float32" else vectors.rounded(self.k, x, access.dtype)
-        vectors.write(self.k, self.address(access, line, column), access.dtype, x, count)
 
 
 class _Form:
@@ -66,14 +47,12 @@ class _Form:
 class Tiled(_Form):
     def __init__(self, k: Kernel, a: Attention) -> None:
         super().__init__(k, a)
-        self.panel, self.height = 2 * k.lanes, tile_height(k.processor, 2)
+        self.products, self.panel = products_for(k, a, self.scale), 2 * k.lanes
         self.stride = 4 * self.panel  # of all that is laid out as [something][query of a panel]
         self.halves = (0, 4 * k.lanes)
-        self.depth, self.width = round_up(a.depth, k.lanes), round_up(a.width, k.lanes)
+        self.depth, self.width, self.scores = self.products.depth, self.products.width, self.products.scores
         self.packed, self.sums = (k.scratch(4 * MOST_QUERIES * n) for n in (self.depth, self.width))
         self.tops, self.totals = (k.scratch(4 * MOST_QUERIES) for _ in range(2))
-        self.key_block, self.value_block = (k.scratch(4 * KEYS * n) for n in (self.depth, self.width))
-        self.scores = k.scratch(KEYS * self.stride)
 
     def write(self) -> None:
         k = self.k
@@ -81,7 +60,8 @@ class Tiled(_Form):
         groups = k.max(groups, ceil_div(self.queries, MOST_QUERIES))
         size = k.max(round_up(ceil_div(self.queries, groups), self.panel), self.panel)
         groups = ceil_div(self.queries, size)
-        for task in k.tasks(self.batches * groups):
+        tasks = k.tasks(self.batches * groups)
+        for task in amx.configured(k, tasks) if isinstance(self.products, OnAmx) else tasks:
             head = Head(k, self.accesses, k.place(self.a.batches, task // groups))
             first = (groups - 1 - task % groups) * size  # with a diagonal, the longest comes first
             count = k.min(size, self.queries - first)
@@ -99,16 +79,10 @@ class Tiled(_Form):
         return base + 4 * (query // self.panel * self.panel * length + query % self.panel)
 
     def start(self, head: Head, first: Val, count: Val) -> None:
-        k, a = self.k, self.a
+        k = self.k
         for query in k.range(0, round_up(count, self.panel), k.lanes):
             lines = [first + k.min(query + i, count - 1) for i in range(k.lanes)]
-            vectors.transpose_lines(
-                k,
-                lambda i, column, ragged: head.read(a.query, lines[i], column, ragged) * self.scale,  # noqa: B023
-                vectors.runs(k, a.depth, a.depth, k.lanes),
-                self.lanes_of(self.packed, query, self.depth),
-                self.stride,
-            )
+            self.products.pack_queries(head, lines, self.lanes_of(self.packed, query, self.depth))
             k.store(self.tops + 4 * query, k.floats(FLOOR))
             k.store(self.totals + 4 * query, k.floats(0))
 
@@ -116,29 +90,13 @@ class Tiled(_Form):
             k.store(self.sums + 4 * at, k.floats(0))
 
     def stage(self, head: Head, first: Val, count: Val) -> None:
-        """As float32, and side by side: their own stride may leave them few places in the cache."""
-        k, a = self.k, self.a
-        for key in k.range(0, count):
-            for access, length, block in (
-                (a.key, a.depth, self.key_block),
-                (a.value, a.width, self.value_block),
-            ):
-                target = block + key * (4 * round_up(length, k.lanes))
-                for column, ragged in vectors.runs(k, length, length, k.lanes):
-                    k.store(target + column * 4, head.read(access, first + key, column, ragged))
+        self.products.stage(head, first, count)
 
     def attend(self, head: Head, position: Val, query: Val, first_key: Val, keys: Val) -> None:
         """One block of keys, for the panel of queries at `position`, which is the task's `query`."""
         k, a = self.k, self.a
-        of_keys = Tile(self.height, 2, self.stride, self.stride, 4 * self.depth)
-        packed, sums = (
-            self.lanes_of(self.packed, query, self.depth),
-            self.lanes_of(self.sums, query, self.width),
-        )
-        for key in k.range(0, keys, self.height):
-            of_keys(
-                k, [self.key_block + key * (4 * self.depth)], packed, a.depth, self.scores + key * self.stride
-            )
+        sums = self.lanes_of(self.sums, query, self.width)
+        self.products.score(self.lanes_of(self.packed, query, self.depth), keys)
         self.add_mask(head, position, first_key, keys)
         self.hide_future(position, first_key, keys)
 
@@ -147,11 +105,17 @@ class Tiled(_Form):
         for key in k.range(0, keys):
             for half, top in zip(self.halves, tops, strict=True):  # a NaN is skipped, and returns below
                 top.value = k.max(self.load(self.scores + key * self.stride + half), top.value)
-        for key in k.range(0, keys):
-            for half, top, total in zip(self.halves, tops, totals, strict=True):
-                at = self.scores + key * self.stride + half
-                k.store(at, weight := elementary.decay(k, self.load(at) - top.value))
+
+        def weigh(key: Val) -> list[Val]:
+            scores = (self.load(self.scores + key * self.stride + half) for half in self.halves)
+            weights = [
+                elementary.decay(k, score - top.value) for score, top in zip(scores, tops, strict=True)
+            ]
+            for total, weight in zip(totals, weights, strict=True):
                 total.value += weight
+            return weights
+
+        self.products.store_weights(keys, weigh)
         for half, before, top, total in zip(self.halves, old, tops, totals, strict=True):
             shrink, at = elementary.decay(k, before - top.value), self.totals + 4 * query + half
             k.store(self.tops + 4 * query + half, top.value)
@@ -159,14 +123,7 @@ class Tiled(_Form):
             with k.when(first_key > 0):
                 for column in k.range(0, a.width):
                     k.store(at := sums + column * self.stride + half, self.load(at) * shrink)
-
-        whole = a.width // self.height * self.height
-        for start, stop, height in ((0, whole, self.height), (whole, a.width, a.width - whole or 1)):
-            of_values = Tile(height, 2, self.stride, self.stride, 4, 4 * self.width)
-            for column in k.range(start, stop, height):
-                of_values(
-                    k, [self.value_block + 4 * column], self.scores, keys, sums + column * self.stride, True
-                )
+        self.products.add_values(keys, sums)
 
     def add_mask(self, head: Head, position: Val, first_key: Val, keys: Val) -> None:
         k, mask = self.k, self.a.mask

@@ -13,8 +13,8 @@ from typing import Any
 from torch_disc.kernel_specs import Access
 from torch_disc.kernel_specs.training import AttentionGradients
 from torch_disc.runtime.kernels import elementary, vectors
-from torch_disc.runtime.kernels.attention import Head
 from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
+from torch_disc.runtime.kernels.heads import Head
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.processors import CACHE_LINE
 from torch_disc.runtime.kernels.tiles import Tile, tile_height

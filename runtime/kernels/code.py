@@ -238,6 +238,14 @@ class Code:
         operands = [total, self.bits(x, BFLOAT), self.bits(y, BFLOAT)]
         return self.call("llvm.x86.avx512bf16.dpbf16ps.512", operands, FLOAT, total.lanes)
 
+    def to_bfloat16(self, x: Val) -> Val:
+        """The bits of a whole vector's nearest values. Only where the processor `rounds_to_bfloat16`."""
+        return self.bits(self.call("llvm.x86.avx512bf16.cvtneps2bf16.512", [x], BFLOAT, x.lanes), SHORT)
+
+    def amx(self, name: str, registers: Sequence[int], *operands: Int) -> None:
+        """An instruction, with its registers by number. Only where the processor `has_amx`."""
+        self.call(f"llvm.x86.{name}", [*(self.constant(number, BYTE) for number in registers), *operands])
+
     # Lanes
 
     def splat(self, x: Val, lanes: int | None = None) -> Val:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from torch_disc.kernel_specs import Access, Term
 from torch_disc.kernel_specs.language import FlexAttention
 from torch_disc.runtime.kernels import elementary
-from torch_disc.runtime.kernels.attention import Head, Tiled
+from torch_disc.runtime.kernels.attention import Tiled
 from torch_disc.runtime.kernels.code import BOOL, BYTE, Val
 from torch_disc.runtime.kernels.formulas import Batch, Line
+from torch_disc.runtime.kernels.heads import Head
 from torch_disc.runtime.kernels.kernel import Kernel
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import platform
@@ -27,7 +28,16 @@ class Processor:
 
     @property
     def multiplies_bfloat16(self) -> bool:
+        """In vectors. Beside AMX, that instruction is no faster than widening."""
+        return self.rounds_to_bfloat16 and not self.has_amx
+
+    @property
+    def rounds_to_bfloat16(self) -> bool:
         return "+avx512bf16" in self.features
+
+    @property
+    def has_amx(self) -> bool:
+        return "+amx-tile" in self.features
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -43,6 +53,12 @@ PROCESSORS = (AVX512, AVX2, NEON)
 VNNI = replace(AVX512, name="avx512_vnni", flags=_V4 | {"avx512_vnni"}, features="+avx512vnni")
 BF16 = replace(
     VNNI, name="avx512_bf16", flags=VNNI.flags | {"avx512_bf16"}, features="+avx512vnni,+avx512bf16"
+)
+AMX = replace(
+    BF16,
+    name="amx",
+    flags=BF16.flags | {"amx_tile", "amx_bf16", "amx_int8"},
+    features=f"{BF16.features},+amx-tile,+amx-bf16,+amx-int8",
 )
 
 
@@ -66,9 +82,17 @@ def instruction_sets() -> frozenset[str]:
     return frozenset({platform.processor(), torch.backends.cpu.get_cpu_capability()})
 
 
+@functools.cache
+def _may_use_amx() -> bool:
+    """Linux ends a process that uses AMX without asking. The answer holds for all its threads."""
+    if not AMX.flags <= instruction_sets():
+        return False
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
 def host_processor() -> Processor | None:
     """The widest that the host can run."""
-    # Beside AMX, the vector instruction for bfloat16 is no faster than widening.
-    known = (VNNI, *PROCESSORS) if "amx_bf16" in instruction_sets() else (BF16, VNNI, *PROCESSORS)
+    known = (*([AMX] if _may_use_amx() else []), BF16, VNNI, *PROCESSORS)
     native = (each for each in known if each.triple.startswith(f"{platform.machine()}-"))
     return next((each for each in native if each.flags <= instruction_sets()), None)

@@ -207,6 +207,7 @@ class Product:
     branches: tuple[Branch, ...]
     window: Window | None = None  # with one, `depth` counts the inputs of a single tap
     is_integer: bool = False  # the factors are int8, and each `Computed` has the bits of an exact int32
+    is_bfloat16: bool = False  # each factor has only values of that type, however it is stored
 
     @property
     def taps(self) -> int:

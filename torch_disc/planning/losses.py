@@ -120,13 +120,6 @@ def _integer_product(node: Node) -> float:
     return _elements(node, x) * _shape(node, y)[-1] * (x.tensor.dtype == torch.int64)
 
 
-def _bfloat16_product(node: Node) -> float:
-    """Estimated, not measured: what float32 vectors take, beside which AMX takes little."""
-    x, y = node.args[-2:] if node.name in ("aten.addmm", "aten.baddbmm") else node.args[:2]
-    is_tiled = x.tensor.dtype == torch.bfloat16 and _shape(node, x)[-2] >= 32  # or memory takes the time
-    return 0.015 * _elements(node, x) * _shape(node, y)[-1] * is_tiled
-
-
 def _bfloat16_convolution(node: Node) -> float:
     """Estimated, not measured: half of what float32 vectors take."""
     given, is_backward = node.arguments, node.name.endswith("backward")
@@ -142,7 +135,6 @@ def _by_name(table: dict[str, Loss]) -> dict[str, Loss]:
 
 LOSSES: dict[Trait, dict[str, Loss]] = {
     Trait.SLOW_SORT: _by_name({"sort topk kthvalue median nanmedian mode": _ordering}),
-    Trait.SLOW_BFLOAT16_PRODUCTS: _by_name({"mm addmm bmm baddbmm": _bfloat16_product}),
     Trait.SLOW_BFLOAT16_CONVOLUTIONS: _by_name({"convolution convolution_backward": _bfloat16_convolution}),
     Trait.SCALAR_KERNELS: _by_name(
         {

@@ -19,6 +19,7 @@ from torch_disc.lowering.forms.windows import Window
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.shapes import Shape, is_static, numel, replaced
 from torch_disc.lowering.kernels import convolution, products, winograd
+from torch_disc.lowering.kernels.factors import are_bfloat16
 from torch_disc.lowering.kernels.terms import FLOATS
 from torch_disc.lowering.kernels.windows import places
 from torch_disc.traits import Trait
@@ -69,6 +70,8 @@ def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -
         and Trait.WINOGRAD in x.builder.capabilities.traits
         and is_static(*x.shape[1:], *window.counts)
     ):
+        return None
+    if Trait.BFLOAT16_MATRIX_UNIT in x.builder.capabilities.traits and are_bfloat16(x.builder.tensor(x)):
         return None
     batch, (outputs, inputs) = int(x.builder.stored(x.shape[0])), map(int, kernel_shape[:2])
     return winograd.cheapest_tile(batch, tuple(map(int, window.counts)), outputs, inputs)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from torch_disc.kernel_specs import THIN_ROWS, Digit, Extent
 from torch_disc.kernel_specs.language import MOST_GROUPS, GroupedProduct
+from torch_disc.runtime.kernels import amx
 from torch_disc.runtime.kernels.code import INDEX, WORD, Val
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.products import parts
-from torch_disc.runtime.kernels.products.tall import MOST_ROWS, Tall
+from torch_disc.runtime.kernels.products import on_amx, parts, tall
 from torch_disc.runtime.kernels.products.thin import Thin
 
 _ENTRY = 24  # bytes: a batch, its first row and its end
@@ -17,11 +17,14 @@ _ENTRY = 24  # bytes: a batch, its first row and its end
 
 def write_grouped_product(k: Kernel, grouped: GroupedProduct) -> None:
     product = grouped.product
-    tall, thin = Tall(k, product), Thin(k, replace(product, rows=Extent(1, (Digit(0, 1),))))
+    form = on_amx if on_amx.fits(k.processor, product) else tall
+    many = (on_amx.OnAmx if form is on_amx else tall.Tall)(k, product)
+    thin = Thin(k, replace(product, rows=Extent(1, (Digit(0, 1),))))
     table, groups = _groups_with_rows(k, grouped)
-    size = tall.tiling.block
+    size = min(many.block, tall.WIDEST_BLOCK)
     blocks = parts.block_count(product, size)
-    for task in k.tasks(groups * blocks):
+    tasks = k.tasks(groups * blocks)
+    for task in amx.configured(k, tasks) if form is on_amx else tasks:
         batch, top, end = (k.load(table + (task // blocks * _ENTRY + at), INDEX) for at in (0, 8, 16))
         for branch, first, count in parts.blocks_of(k, product, task % blocks, size):
             with k.when(end - top <= THIN_ROWS):
@@ -29,8 +32,8 @@ def write_grouped_product(k: Kernel, grouped: GroupedProduct) -> None:
                     thin.copy_rows(batch, row)
                     thin.task(branch, batch, first, count, row)
             with k.when(end - top > THIN_ROWS):
-                for row in k.range(top, end, MOST_ROWS):
-                    tall.task(branch, batch, first, count, row, k.min(row + MOST_ROWS, end), row > top)
+                for row in k.range(top, end, form.MOST_ROWS):
+                    many.task(branch, batch, first, count, row, k.min(row + form.MOST_ROWS, end), row > top)
 
 
 def _groups_with_rows(k: Kernel, grouped: GroupedProduct) -> tuple[Val, Val]:

@@ -55,7 +55,7 @@ class Tall:
     def __init__(self, k: Kernel, product: Product) -> None:
         self.k, self.product = k, product
         self.tiling = t = Tiling.of(k.processor, product)
-        self.packed = k.scratch(4 * t.block * t.depth * product.taps)
+        self.block, self.packed = t.block, k.scratch(4 * t.block * t.depth * product.taps)
         self.feature_bytes = 4 * t.depth * product.taps  # a panel is [tap][step][feature]
         self.window = window = product.window
         length = product.branches[0].features if window and window.of_weight else product.depth

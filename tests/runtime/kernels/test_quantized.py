@@ -126,11 +126,11 @@ def emulated(k, x, y, total):
 @pytest.mark.parametrize(("rows", "depth", "in_pairs"), [(7, 1574, True), (131, 38, True), (9, 37, False)])
 def test_bfloat16_in_pairs(monkeypatch, rows, depth, in_pairs):
     """With the one instruction emulated, unless the host has it."""
-    uses, has_it = [], HOST.multiplies_bfloat16
+    uses, has_it = [], HOST.rounds_to_bfloat16
     instruction = Code.add_bfloat16_products if has_it else emulated
     monkeypatch.setattr(Code, "add_bfloat16_products", lambda *x: uses.append(x) or instruction(*x))
     monkeypatch.setattr(processors.Processor, "multiplies_bfloat16", True)
-    processor = dataclasses.replace(HOST if has_it else processors.AVX512, name="pairs")
+    processor = dataclasses.replace(processors.BF16 if has_it else processors.AVX512, name="pairs")
     x, weight = (
         with_specials(torch.randn(rows, depth + 1), random.Random(0)).bfloat16(),
         torch.randn(71, depth).bfloat16(),
@@ -146,7 +146,9 @@ def test_narrow_products_compile_to_their_instructions():
 
     halves = torch.randn(70, 64).bfloat16(), torch.randn(64, 64).bfloat16()
     assert "vdpbf16ps" in assembly(processors.BF16, F.linear, *halves)
-    for processor, instruction in ((processors.VNNI, "vpdpwssd"), (processors.AVX2, "vpmaddwd")):
+    assert "tdpbf16ps" in assembly(processors.AMX, F.linear, *halves)
+    on_integers = {processors.AMX: "tdpbssd", processors.VNNI: "vpdpwssd", processors.AVX2: "vpmaddwd"}
+    for processor, instruction in on_integers.items():
         assert instruction in assembly(
             processor, lambda x, w: torch._int_mm(x, w.T), int8(70, 64), int8(64, 64)
         )

@@ -61,14 +61,14 @@ def test_a_large_product_of_int64_goes_to_aten(dtype, calls):
 
 @pytest.mark.parametrize(
     ("rows", "dtype", "calls"),
-    [(256, torch.bfloat16, ["addmm", "convolution"]), (8, torch.bfloat16, []), (256, torch.float32, [])],
+    [(256, torch.bfloat16, ["convolution"]), (8, torch.bfloat16, []), (256, torch.float32, [])],
 )
-def test_large_bfloat16_products_go_to_aten_where_it_has_amx(monkeypatch, rows, dtype, calls):
+def test_a_large_bfloat16_convolution_goes_to_aten_where_that_is_faster(monkeypatch, rows, dtype, calls):
     def layers(x, weight, bias):
         return torch.conv1d(torch.addmm(bias, x, weight).T[None], weight[..., None])
 
     compilers = torch_disc.get_accelerator("cpu").compilers
-    traits = compilers["xla"].traits | {Trait.SLOW_BFLOAT16_PRODUCTS, Trait.SLOW_BFLOAT16_CONVOLUTIONS}
+    traits = compilers["xla"].traits | {Trait.SLOW_BFLOAT16_CONVOLUTIONS}
     monkeypatch.setitem(compilers, "xla", dataclasses.replace(compilers["xla"], traits=traits))
     inputs = (torch.ones(shape, dtype=dtype) for shape in ((rows, 768), (768, 768), (768,)))
     assert library_calls(layers, *inputs) == calls
