@@ -15,7 +15,7 @@ from torch_disc.lowering.ir.shapes import Dim
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.terms import Sizes, Terms, is_elementwise
-from torch_disc.lowering.kernels.views import Matrices, Move
+from torch_disc.lowering.kernels.views import Matrices, Move, is_widening
 
 REACH = 96  # operations past the last member, in which another is looked for
 MOST_MEMBERS, MOST_OPERANDS, MOST_RESULTS = 256, 40, 32  # a call has room for 128 buffers
@@ -79,7 +79,10 @@ class Group:
                 continue
             own = [x for x in op.operands if self.holds(x)]
             is_free = op.name in ("reshape", "broadcast_in_dim") or all(map(self.is_stored, own))
-            if is_free and not any(user in self.members for user in op.results[0].users):
+            users = op.results[0].users
+            # A narrow result is less to write and to read, unless a kernel wants the wide one in memory.
+            is_free |= is_widening(op) and not any(user.ir.name == "stablehlo.custom_call" for user in users)
+            if is_free and not any(user in self.members for user in users):
                 del self.members[op]
                 self._waiting.add(op)
 

@@ -12,6 +12,7 @@ from torch_disc.lowering.kernels.chains import use_chains
 from torch_disc.lowering.kernels.columns import use_columns
 from torch_disc.lowering.kernels.convolution import use_depthwise, use_windowed_product
 from torch_disc.lowering.kernels.lines import use_lines
+from torch_disc.lowering.kernels.pooling import use_max_pool
 from torch_disc.lowering.kernels.products import use_product
 from torch_disc.lowering.kernels.scatter import use_scatter
 from torch_disc.lowering.kernels.transposition import use_transpositions
@@ -24,6 +25,7 @@ SEEDS = (
     ("winograd", use_winograd),
     ("dot_general", use_product),
     ("depthwise", use_depthwise),
+    ("max_pool", use_max_pool),
     ("reduce", use_lines),
     ("reduce", use_columns),
     ("scatter", use_scatter),

@@ -16,6 +16,8 @@ from torch_disc.lowering.ir.shapes import Shape, numel
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.views import Digits, Matrices, merged
 
+LARGEST_IMAGE = 2**30 - 1  # elements: a place is an int32, even once the edges are padded
+
 
 def places(
     b: Builder, lengths: Shape, step: int, window: Window, spread: Sequence[int] | None = None
@@ -46,7 +48,7 @@ def dense(x: Tensor, batches: Digits, lines: Digits, columns: int) -> Matrices:
 
 @dataclass(frozen=True)
 class Images:
-    """Channels-last float32 images and a table of their places, as a matrix with a line for each window."""
+    """Channels-last images and a table of their places, as a matrix with a line for each window."""
 
     x: Tensor
     table: Tensor

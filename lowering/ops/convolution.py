@@ -8,12 +8,11 @@ import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.convolution.correlation import correlate, input_gradient, kernel_gradient
-from torch_disc.lowering.forms.products import as_factor
 from torch_disc.lowering.forms.windows import Window, per_axis
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.graph import Node, TensorType
-from torch_disc.lowering.ir.shapes import Dim, Shape, is_static
+from torch_disc.lowering.ir.shapes import Dim, Shape
 from torch_disc.lowering.registry import has_complex_input, lowers
 
 aten = torch.ops.aten
@@ -44,7 +43,6 @@ def convolution(
     groups: Dim,
     out: TensorType,
 ) -> Value:
-    x, weight = as_factor(x), as_factor(weight)
     window = _window(weight, (x if transposed else out).shape[2:], stride, padding, dilation)
     if transposed:
         result = input_gradient(x, weight, window, int(groups), out.shape[2:])
@@ -66,10 +64,6 @@ def convolution_backward(
     groups: Dim,
     out: Sequence[TensorType | None],
 ) -> list[Value | None]:
-    # With changing sizes, a kernel's gradient may be plain sums, which must not be of a half type.
-    grad, x, weight = (
-        as_factor(v) if is_static(*x.shape[2:]) else v.to(opmath(v.dtype)) for v in (grad, x, weight)
-    )
     window, groups = (
         _window(weight, (x if transposed else grad).shape[2:], stride, padding, dilation),
         int(groups),

@@ -14,6 +14,7 @@ from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.dtypes import highest, lowest
 from torch_disc.lowering.ir.graph import Node, TensorType
 from torch_disc.lowering.ir.shapes import Dim, Scalar, Shape, numel
+from torch_disc.lowering.kernels import pooling
 from torch_disc.lowering.ops.reductions import row_major_position
 from torch_disc.lowering.registry import lowers
 from torch_disc.traits import Trait
@@ -76,6 +77,8 @@ def _positions(x: Value, rank: int) -> Value:
 @lowers(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 def max_pool(x: Value, *, node: Node, out: Sequence[TensorType]) -> list[Value]:
     window = _window(node, out[0].shape)
+    if pooling.has_kernel(x, window) and pooling.is_channels_last(x):
+        return pooling.max_pool(x, window)
     # Apart, so that a graph that drops the indices does not pay for them.
     [values] = _fold([x], lambda u, v: [hlo.maximum(u, v)], [lowest(x.dtype)], window)
     if not _is_unrolled(window, x.builder):
@@ -100,6 +103,19 @@ def _covering(x: Value, window: Window, i: int, shape: Shape, axis: int) -> tupl
     return first, hlo.minimum(place / stride + 1, window.counts[i]), -(-span // stride)
 
 
+def _reaching(x: Value, window: Window) -> Value:
+    """(tap, *pixels of x): where in a channels-last result each window that reaches a pixel is, or -1."""
+    b, lengths = x.builder, x.shape[2:]
+    most = [-(-span // stride) for span, stride in zip(window.spans, window.stride, strict=True)]
+    grid = (*most, *lengths)
+    number, exists = hlo.full(b, grid, 0, torch.int32), hlo.full(b, grid, True, torch.bool)
+    for i, count in enumerate(window.counts):
+        first, end, _ = _covering(x, window, i, grid, window.rank + i)
+        place = first + hlo.iota(b, grid, i, torch.int32)
+        number, exists = number * count + place, exists & (place < end)
+    return hlo.reshape(hlo.where(exists, number * x.shape[1], -1), (numel(most), *lengths))
+
+
 @lowers(
     aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default, widen=True
 )
@@ -116,6 +132,8 @@ def max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> V
     ranges = [_covering(x, window, i, pixels, i + 1) for i in range(window.rank)]
     if numel(most for _, _, most in ranges) > MAX_TAPS:
         return _add_at(grad, x, indices, window.rank)
+    if pooling.has_kernel(x, window) and grad.dtype == torch.float32:
+        return pooling.max_pool_gradient(grad, indices, _reaching(x, window))
     grad, indices = (hlo.materialize(hlo.moveaxis(part, 1, x.rank - 1)) for part in (grad, indices))
     own, terms = row_major_position(b, pixels, axes[1:], torch.int64), []
     for steps in itertools.product(*(range(most) for _, _, most in ranges)):

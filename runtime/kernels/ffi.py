@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch_disc.runtime.kernels.code import INDEX, POINTER, WORD, Code, Int, Val
 
 VERSION, NEWEST_CHECKED = (0, 3), (0, 6)
@@ -16,13 +18,14 @@ OFFSETS = {
         "extension_start": 8, "api": 16, "ctx": 24, "args.size": 56, "args.args": 72, "rets.size": 96,
         "rets.rets": 112,
     },
-    "Buffer": {"data": 24},
+    "Buffer": {"dtype": 16, "data": 24, "rank": 32, "dims": 40},
     "Api": {
         "XLA_FFI_Error_Create": 48,
         "XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136, "XLA_FFI_ThreadPool_NumThreads": 144,
     },
 }  # fmt: skip
 METADATA_EXTENSION = 1
+ITEM_BYTES = {4: 4, 5: 8, 10: 2, 11: 4, 16: 2}  # by XLA_FFI_DataType: int32, int64 and the floats
 
 
 def _field(k: Code, base: Val, structure: str, name: str, element: str = POINTER) -> Val:
@@ -60,6 +63,17 @@ class Frame:
                     table + (first + i) * 8, _field(k, k.load(buffers + i * 8, POINTER), "Buffer", "data")
                 )
             first = count
+
+    def results(self) -> Iterator[tuple[Val, Val]]:
+        """A loop over their addresses, as numbers, and sizes. Another type counts as one byte."""
+        k, buffers = self.k, self._get("rets.rets")
+        for i in k.range(0, self._get("rets.size", INDEX)):
+            buffer, size = k.load(buffers + i * 8, POINTER), k.variable(1)
+            for dtype, item in ITEM_BYTES.items():
+                size.value = k.select(_field(k, buffer, "Buffer", "dtype", WORD).eq(dtype), item, size.value)
+            for axis in k.range(0, _field(k, buffer, "Buffer", "rank", INDEX)):
+                size.value *= k.load(_field(k, buffer, "Buffer", "dims") + axis * 8, INDEX)
+            yield _field(k, buffer, "Buffer", "data", INDEX), size.value
 
     def _request(self, function: str, *fields: Int) -> Val:
         """Each function takes a structure: its size, no extension, and then fields of eight bytes."""

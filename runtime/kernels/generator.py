@@ -14,7 +14,7 @@ from torch_disc.runtime.kernels.attention import write_attention
 from torch_disc.runtime.kernels.attention_gradients import write_attention_gradients
 from torch_disc.runtime.kernels.code import Module
 from torch_disc.runtime.kernels.columns import write_columns
-from torch_disc.runtime.kernels.convolution import depthwise, winograd, winograd_results
+from torch_disc.runtime.kernels.convolution import depthwise, pooling, winograd, winograd_results
 from torch_disc.runtime.kernels.elementwise import write_elementwise
 from torch_disc.runtime.kernels.flex import write_flex_attention
 from torch_disc.runtime.kernels.kernel import Kernel
@@ -34,6 +34,8 @@ WRITERS: dict[str, Callable[[Kernel, Any], None]] = {
     "Lines": write_lines,
     "Depthwise": depthwise.write_depthwise,
     "DepthwiseGradient": depthwise.write_depthwise_gradient,
+    "MaxPool": pooling.write_max_pool,
+    "MaxPoolGradient": pooling.write_max_pool_gradient,
     "WinogradTiles": winograd.write_tiles,
     "WinogradResults": winograd_results.write_results,
     "WinogradGradient": winograd.write_gradient,

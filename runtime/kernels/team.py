@@ -8,9 +8,11 @@ moment for the next job if the module has another kernel to run.
 
 from __future__ import annotations
 
+import mmap
+
 from torch_disc.kernel_specs import LINGERS, WORKERS
 from torch_disc.runtime.kernels import ffi
-from torch_disc.runtime.kernels.code import INDEX, POINTER, VOID, WORD, Code, Module, Val
+from torch_disc.runtime.kernels.code import INDEX, POINTER, VOID, WORD, Code, Module, Val, round_up
 from torch_disc.runtime.kernels.processors import CACHE_LINE
 
 RUN, STATE = "disc_run", "disc_state"
@@ -26,6 +28,7 @@ _HELPERS = 2 * CACHE_LINE  # scheduled or running
 _TAKEN, _JOBS = 3 * CACHE_LINE, 3 * CACHE_LINE + 8
 
 _PAUSES_PER_YIELD, _PATIENCE = 32, 4096  # in pauses: 0.1 to 0.3 ms
+_LEAST_ON_HUGE_PAGES, _MADV_HUGEPAGE = 4 << 20, 14
 
 
 def write_team(module: Module) -> None:
@@ -84,6 +87,14 @@ def _write_helper(module: Module, scratch: Val) -> Val:
     return k.address
 
 
+def _ask_for_huge_pages(k: Code, frame: ffi.Frame) -> None:
+    """A large result often lies in fresh memory, where faults of small pages cost more than the kernel."""
+    for start, size in frame.results():
+        with k.when(size >= _LEAST_ON_HUGE_PAGES):
+            first, end = round_up(start, mmap.PAGESIZE), (start + size) & -mmap.PAGESIZE
+            k.call("madvise", [first, end - first, k.constant(_MADV_HUGEPAGE, WORD)], WORD)  # only a hint
+
+
 def _write_run(module: Module, scratch: Val, helper: Val) -> None:
     k = module.function(RUN, POINTER, [POINTER, POINTER], public=True)
     frame, work = ffi.Frame(k, k.parameters[0]), k.parameters[1]
@@ -93,6 +104,7 @@ def _write_run(module: Module, scratch: Val, helper: Val) -> None:
         frame.fail(ffi.RESOURCE_EXHAUSTED, "A kernel of torch-disc could not allocate its scratch memory.")
     table, counters = k.stack(8 * MAX_BUFFERS), k.stack(CACHE_LINE * MAX_WORKERS)
     frame.list_buffers(table)
+    _ask_for_huge_pages(k, frame)
     useful, lingers = (k.load(k.load(table, POINTER) + 8 * i, INDEX) for i in (WORKERS, LINGERS))
     workers = k.max(1, k.min(k.min(useful, frame.thread_count()), MAX_WORKERS))
     for i in k.range(0, workers):

@@ -181,12 +181,16 @@ class Height(enum.StrEnum):
 
 
 THIN_ROWS, SHORT_ROWS = 4, 64
+MOST_NARROW_TAPS = 144
 
 
 @described
 @dataclass(frozen=True)
 class Window:
-    """Each line of a float32 operand is gathered: it has several taps, and a table says where each starts."""
+    """Each line of an operand is gathered: it has several taps, and a table says where each starts.
+
+    A product's gathered rows are float32, or on a matrix unit bfloat16 with up to MOST_NARROW_TAPS.
+    """
 
     places: Access  # int32 offsets from the line's own place, or -1 for zeros; a batch is a tap
     taps: int

@@ -39,6 +39,33 @@ class DepthwiseGradient:
 
 @described
 @dataclass(frozen=True)
+class MaxPool:
+    """The largest under each window, and its int64 number in its image: ATen's first, or its last NaN."""
+
+    pixels: Extent
+    channels: int
+    window: Window
+    x: Access
+    values: Access
+    indices: Access | None
+
+
+@described
+@dataclass(frozen=True)
+class MaxPoolGradient:
+    """The taps of a pixel are the results whose windows reach it. It sums those that have its number."""
+
+    pixels: Extent
+    per_image: Number
+    channels: int
+    window: Window
+    grad: Access
+    indices: Access
+    sums: Access
+
+
+@described
+@dataclass(frozen=True)
 class Tiles:
     """Squares of an image: a window with a tap for each of their pixels."""
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_disc.kernel_specs import MOST_NARROW_TAPS
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.convolution.direct import (
     channels_first,
@@ -21,11 +22,10 @@ from torch_disc.lowering.ir.shapes import Shape, is_static, numel, replaced
 from torch_disc.lowering.kernels import convolution, products, winograd
 from torch_disc.lowering.kernels.factors import are_bfloat16
 from torch_disc.lowering.kernels.terms import FLOATS
-from torch_disc.lowering.kernels.windows import places
+from torch_disc.lowering.kernels.windows import LARGEST_IMAGE, places
 from torch_disc.traits import Trait
 
 MOST_TAPS = 1024
-LARGEST_IMAGE = 2**30 - 1  # elements: a place is an int32, even once the edges are padded
 FEW_CHANNELS = 16  # below this, the taps along the last axis are read as one
 LEAST_DEPTHWISE = 4  # groups
 SMALL_GROUPS = (2, 4, 8)  # channels, too few for a product
@@ -63,6 +63,10 @@ def _is_depthwise(kernel_shape: Shape, groups: int) -> bool:
     )
 
 
+def _takes_matrix_unit(x: Value) -> bool:
+    return Trait.BFLOAT16_MATRIX_UNIT in x.builder.capabilities.traits and are_bfloat16(x.builder.tensor(x))
+
+
 def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -> int | None:
     is_possible = (window.size, window.stride, window.dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
     if not (
@@ -71,7 +75,7 @@ def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -
         and is_static(*x.shape[1:], *window.counts)
     ):
         return None
-    if Trait.BFLOAT16_MATRIX_UNIT in x.builder.capabilities.traits and are_bfloat16(x.builder.tensor(x)):
+    if _takes_matrix_unit(x):
         return None
     batch, (outputs, inputs) = int(x.builder.stored(x.shape[0])), map(int, kernel_shape[:2])
     return winograd.cheapest_tile(batch, tuple(map(int, window.counts)), outputs, inputs)
@@ -82,12 +86,12 @@ def _gathered(
 ) -> tuple[Value, Value, int]:
     """The images, the table of their places, and how many taps along the last axis each place stands for."""
     if (run := _run(x, window, groups)) == 1:  # always so with a spread, which takes groups or a dilation
-        return _images(x), places(x.builder, x.shape[2:], int(x.shape[1]), window, spread), 1
+        return channels_last(x), places(x.builder, x.shape[2:], int(x.shape[1]), window, spread), 1
     none, after = [0] * x.rank, window.after(x.shape[2:])[-1]
     after = max(after, 0) if isinstance(after, int) else max(window.before[-1], 0) + window.stride[-1] + run
     x = hlo.pad(x, 0, replaced(none, x.rank - 1, window.before[-1]), replaced(none, x.rank - 1, after))
     starts = dataclasses.replace(window, size=(*window.size[:-1], 1), before=(*window.before[:-1], 0))
-    return _images(x), places(x.builder, x.shape[2:], int(x.shape[1]), starts), run
+    return channels_last(x), places(x.builder, x.shape[2:], int(x.shape[1]), starts), run
 
 
 def correlate(
@@ -101,6 +105,8 @@ def correlate(
         weight = hlo.transpose(hlo.reshape(kernel, (outputs, inputs, window.volume)), (2, 1, 0))
         return channels_first(convolution.depthwise(images, table, weight.to(torch.float32)))
     images, table, run = _gathered(x, window, groups, spread)
+    if not (_takes_matrix_unit(x) and table.shape[0] <= MOST_NARROW_TAPS):
+        images = images.to(torch.float32)
     weight = hlo.moveaxis(kernel, kernel.rank - 1, 1) if run > 1 else kernel
     weight = hlo.reshape(weight, (groups, outputs // groups, run * inputs, window.volume // run))
     return channels_first(convolution.correlate(images, table, weight))
@@ -174,7 +180,7 @@ def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value
         return channels_first(hlo.reshape(taps, (outputs, 3, 3, inputs)))
     if _is_depthwise(shape, groups):
         images, table, _ = _gathered(repeated(x, outputs), window, groups)
-        sums = convolution.depthwise_gradient(_images(grad), images, table, inputs)
+        sums = convolution.depthwise_gradient(channels_last(grad), images, table, inputs)
         return hlo.reshape(hlo.transpose(sums, (2, 1, 0)), shape)
     images, table, run = _gathered(x, window, groups)
     sums = convolution.weight_gradient(channels_last(grad), images, table, groups, run * inputs)

@@ -6,8 +6,10 @@ import math
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.convolution import by_kernels, direct, patches
+from torch_disc.lowering.forms.products import as_factor
 from torch_disc.lowering.forms.windows import Window
 from torch_disc.lowering.hlo.builder import Value
+from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.shapes import Shape, is_static, numel
 from torch_disc.traits import Trait
 
@@ -48,15 +50,17 @@ def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
         return direct.by_tiles(x, kernel, window)
     if not _is_linear(window, groups) and by_kernels.applies(x, kernel.shape, window):
         return by_kernels.correlate(x, kernel, window, groups)
-    if not _by_products(x, kernel.shape, window):
+    by_products = _by_products(x, kernel.shape, window)
+    if by_products and groups == window.volume == 1:
+        return direct.pointwise(x, kernel, window)
+    x, kernel = as_factor(x), as_factor(kernel)
+    if not by_products:
         return direct.native(x, kernel, window, groups)
     if groups > 1:
         is_depthwise = kernel.shape[1] == 1
         return (
             direct.depthwise(x, kernel, window) if is_depthwise else direct.native(x, kernel, window, groups)
         )
-    if window.volume == 1:
-        return direct.pointwise(x, kernel, window)
     # XLA's own kernel copies no patches, but is slow on few channels.
     most_pieces = patches.MAX_PIECES if x.shape[1] < by_kernels.FEW_CHANNELS else 1
     if _can_gather(x, window) and patches.piece_count(x, window) <= most_pieces:
@@ -85,7 +89,7 @@ def input_gradient(grad: Value, kernel: Value, window: Window, groups: int, leng
             return correlate(_spread(grad, window.stride), kernel, back, groups)
     if not is_static(*lengths):
         return correlate(_spread(grad, window.stride), kernel, back, groups)
-    return direct.native(grad, kernel, back, groups, window.stride)
+    return direct.native(as_factor(grad), as_factor(kernel), back, groups, window.stride)
 
 
 def _spread(x: Value, stride: tuple[int, ...]) -> Value:
@@ -97,6 +101,8 @@ def kernel_gradient(grad: Value, x: Value, window: Window, groups: int) -> Value
     shape = (grad.shape[1], x.shape[1] // groups, *window.size)
     if by_kernels.applies(x, shape, window):
         return by_kernels.kernel_gradient(grad, x, window, groups)
+    # With changing sizes this may be plain sums, which must not be of a half type.
+    grad, x = (as_factor(v) if is_static(*x.shape[2:]) else v.to(opmath(v.dtype)) for v in (grad, x))
     by_products, is_depthwise = _by_products(x, shape, window), groups > 1 and shape[1] == 1
     if by_products and groups == 1 and _can_gather(x, window):
         return patches.kernel_gradient(grad, x, window)

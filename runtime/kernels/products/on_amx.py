@@ -7,7 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_disc.kernel_specs import ITEM_BYTES, Access, Branch, Digit, Factor, Height, Product
+from torch_disc.kernel_specs import (
+    ITEM_BYTES,
+    MOST_NARROW_TAPS,
+    Access,
+    Branch,
+    Digit,
+    Factor,
+    Height,
+    Product,
+)
 from torch_disc.runtime.kernels import amx, vectors
 from torch_disc.runtime.kernels.amx import HALF, PANEL_STRIDE, SIDE, STEP_BYTES
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, SHORT, WORD, Int, Val, ceil_div, round_up
@@ -25,7 +34,8 @@ TASKS_PER_WORKER = 4
 
 def fits(processor: Processor, product: Product) -> bool:
     is_narrow = product.is_bfloat16 or product.is_integer
-    return processor.has_amx and is_narrow and product.height != Height.THIN and product.taps <= MOST_STEPS
+    is_tiled = product.height != Height.THIN and product.taps <= MOST_NARROW_TAPS
+    return processor.has_amx and is_narrow and is_tiled
 
 
 def _as_stored(factor: Factor, dtype: str) -> Access | None:
@@ -138,7 +148,7 @@ class OnAmx:
         def across(number: Int) -> amx.Read:
             line = source.line(number)
             if self.taps and not self.gathers_rows:
-                line.starts = {a: self.taps.of(number, at)(batch) for a, at in line.starts.items()}
+                line.starts = {a: self.taps.of(number, at, a.dtype)(batch) for a, at in line.starts.items()}
             return lambda feature, ragged: line.read(first + feature, ragged)
 
         def along(feature: Val, start: Int, size: Int, length: int, target: Val) -> None:
@@ -180,7 +190,7 @@ class OnAmx:
         """Where the rows are, and how far apart. They are copied unless they lie as a register takes them."""
         k, product = self.k, self.product
         access = _as_stored(product.x, self.dtype)
-        if not (access and len(access.lines) == 1 and product.depth % self.run == 0):
+        if self.window or not (access and len(access.lines) == 1 and product.depth % self.run == 0):
             self.stage(x, top, end, level, depth)
             return self.slab, self.slab_stride
         first, last = (k.place(product.rows, row) for row in (top, end - 1))
@@ -207,7 +217,7 @@ class OnAmx:
             number = k.place(product.rows, row)
             line = x.line(number)
             windows = {
-                a: self.taps.of(number, at)
+                a: self.taps.of(number, at, a.dtype)
                 for a, at in line.starts.items()
                 if self.taps and self.gathers_rows
             }

@@ -61,6 +61,7 @@ class Tall:
         length = product.branches[0].features if window and window.of_weight else product.depth
         self.taps = Taps(k, window, length) if window else None
         self.gathers_rows = window is not None and not window.of_weight
+        assert not self.gathers_rows or getattr(product.x.terms[0], "dtype", "") == "float32"
         self.table = k.scratch(8 * HEIGHT * product.taps)
         self.slab_stride = 4 * t.depth + CACHE_LINE
         self.slab = k.scratch(SLAB * self.slab_stride)
@@ -195,7 +196,9 @@ class Tall:
             for step in k.range(0, steps):
                 line = source.line(tap * depth + level + step)
                 if self.taps and not self.gathers_rows:
-                    line.starts = {a: self.taps.of(level + step, at)(batch) for a, at in line.starts.items()}
+                    line.starts = {
+                        a: self.taps.of(level + step, at, a.dtype)(batch) for a, at in line.starts.items()
+                    }
                 for feature, ragged in vectors.runs(k, count, features, k.lanes):
                     k.store(place(feature, tap) + step * stride, line.read(first + feature, ragged))
 

@@ -137,6 +137,7 @@ def test_random_convolutions_and_their_gradients(amx, seed):
         return aten.convolution(x, weight, None, *geometry), *gradients[:2]
 
     program = assert_kernels(amx, widened(function), x, weight, grad, calls={"Product"})
+    assert_kernels(amx, function, x, weight, grad, calls={"Product"})
     assert all(from_spec(spec).is_bfloat16 for spec in program.kernels if spec.kind == "Product")
 
 

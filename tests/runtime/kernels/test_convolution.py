@@ -76,6 +76,14 @@ def test_small_groups(processor, group, groups, stride):
     assert_kernels(processor, function, x, weight, torch.randn(group * groups), calls=kinds)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_depthwise_reads_half_types_as_they_are(dtype):
+    function = with_gradients(([2, 1], [1, 0], [1, 1], False, [0, 0], 37))
+    inputs = (torch.randn(shape).to(dtype) for shape in ((2, 37, 9, 11), (37, 1, 3, 2), (37,)))
+    program = assert_kernels(HOST, function, *inputs, calls={"Depthwise", "DepthwiseGradient"})
+    assert all(f"torch.{from_spec(spec).x.dtype}" == str(dtype) for spec in program.kernels)
+
+
 def test_a_special_value_stays_in_its_group():
     x, weight = with_specials(torch.randn(1, 32, 9, 8), random.Random(0)), torch.randn(32, 4, 3, 3)
     assert_kernels(HOST, lambda x, w: F.conv2d(x, w, padding=1, groups=8), x, weight, calls=["Depthwise"])

@@ -7,6 +7,8 @@ import pytest
 
 from torch_disc.runtime.kernels import ffi
 
+TYPES = ("S32", "S64", "F16", "F32", "BF16")
+
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="reading the header takes a C++ compiler")
 def test_the_layout_is_that_of_the_header_that_jaxlib_ships():
@@ -19,6 +21,7 @@ def test_the_layout_is_that_of_the_header_that_jaxlib_ships():
         f"XLA_FFI_API_MAJOR == {ffi.VERSION[0]} && XLA_FFI_API_MINOR >= {ffi.VERSION[1]}",
         f"XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION}",
         f"XLA_FFI_Error_Code_RESOURCE_EXHAUSTED == {ffi.RESOURCE_EXHAUSTED}",
+        *(f"XLA_FFI_DataType_{name} == {n}" for name, n in zip(TYPES, ffi.ITEM_BYTES, strict=True)),
         "offsetof(XLA_FFI_ThreadPool_Schedule_Args, task) == 24",
         "offsetof(XLA_FFI_ThreadPool_NumThreads_Args, num_threads) == 24",
         "offsetof(XLA_FFI_Error_Create_Args, errc) == 24",

@@ -54,6 +54,12 @@ def messages(x, edges):
     return x.index_add(0, targets, x[sources])
 
 
+def pooled(x):
+    geometry = [3, 3], [2, 2], [1, 1], [1, 1], False
+    values, indices = aten.max_pool2d_with_indices(x := x.movedim(3, 1), *geometry)
+    return values, aten.max_pool2d_with_indices_backward(values, x, *geometry, indices)
+
+
 def layer(x, weight, bias):
     return F.gelu(F.linear(x, weight, bias))
 
@@ -79,6 +85,7 @@ CASES = {
     "depthwise": ({"Depthwise", "DepthwiseGradient"}, convolution, (2, 19, 11, 10), (19, 1, 3, 3)),
     "winograd": ({"WinogradTiles", "WinogradGradient"}, convolution, (2, 99, 11, 10), (101, 99, 3, 3)),
     "small groups": ({"Depthwise", "DepthwiseGradient"}, convolution, (2, 20, 11, 10), (20, 4, 3, 3)),
+    "pooling": ({"MaxPool", "MaxPoolGradient"}, pooled, (2, 41, 40, 21)),
     "transposition": (["Transposition"], lambda x: x.mT.contiguous(), (3, 203, 131)),
     "columns": (["Columns"], lambda x: (x * x).sum(0), (2000, 37)),
     "chain": (["Elementwise"], lambda x: x.tanh() * x.sigmoid(), (140_001,)),
