@@ -13,7 +13,7 @@ from torch_disc.lowering.forms.windows import Window, per_axis
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.dtypes import highest, lowest
 from torch_disc.lowering.ir.graph import Node, TensorType
-from torch_disc.lowering.ir.shapes import Dim, Scalar, Shape, numel
+from torch_disc.lowering.ir.shapes import Dim, Scalar, Shape, is_static, numel, replaced
 from torch_disc.lowering.kernels import pooling
 from torch_disc.lowering.ops.reductions import row_major_position
 from torch_disc.lowering.registry import lowers
@@ -193,8 +193,13 @@ def avg_pool_backward(
     window = _window(node, grad.shape)
     shares = grad / _divisors(x, window, count_include_pad, divisor_override)
     for i, axis in enumerate(range(x.rank - window.rank, x.rank)):
-        windows = _covering(x, window, i, (x.shape[axis],), 0)
-        shares = hlo.sum(_ranges(shares, axis, *windows, 0), [axis + 1])
+        size, length = window.size[i], x.shape[axis]
+        if window.stride[i] == 1 and size <= MAX_TAPS and is_static(length):  # slices vectorize
+            edges = replaced([0] * x.rank, axis, size - 1 - window.before[i])
+            padded = hlo.materialize(hlo.pad(shares, 0, edges, edges))
+            shares = functools.reduce(hlo.add, (hlo.slice(padded, axis, tap, length) for tap in range(size)))
+        else:
+            shares = hlo.sum(_ranges(shares, axis, *_covering(x, window, i, (length,), 0), 0), [axis + 1])
     return shares
 
 

@@ -16,9 +16,11 @@ from torch_disc.lowering.ir.shapes import Dim, is_static, replaced
 from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER
 from torch_disc.lowering.ops.positions import flattened, put
 from torch_disc.lowering.registry import common_dtype, has_complex_input, lowers
-from torch_disc.traits import Feature
+from torch_disc.traits import Feature, Trait
 
 aten = torch.ops.aten
+
+SHORT_LINE, FEW = 32, 4  # as when a router picks experts
 
 
 def _key(x: Value) -> Value:
@@ -33,16 +35,29 @@ def _key(x: Value) -> Value:
     return hlo.where(hlo.is_nan(x), highest(bits.dtype), hlo.where(bits < 0, -magnitude, magnitude))
 
 
+def _with_positions(key: Value) -> Value:
+    """Distinct integers that order as the int32 keys of a line do, with the position in the low half."""
+    packed = hlo.shift_left(key.to(torch.int64), 32) | hlo.iota(key.builder, key.shape, key.rank - 1)
+    return hlo.fill_padding(packed, [key.rank - 1], highest(torch.int64))
+
+
+def _first_few(key: Value, count: int) -> Value:
+    """The positions of the least keys of short lines, one after another."""
+    last, left, found = key.rank - 1, _with_positions(key), []
+    for _ in range(count):
+        found.append(hlo.barrier(hlo.min(left, [last], keepdim=True)))
+        left = hlo.where(left > found[-1], left, highest(torch.int64))
+    return hlo.concatenate(found, last) & 0xFFFFFFFF
+
+
 def _order(x: Value, descending: bool = False) -> Value:
     """The positions that stably sort the last axis."""
     b, axis = x.builder, x.rank - 1
-    key, position = ~_key(x) if descending else _key(x), hlo.iota(b, x.shape, axis)
+    key = ~_key(x) if descending else _key(x)
     if key.dtype == torch.int64 or b.is_unbounded(x.shape[axis]) or b.stored(x.shape[axis]) >= 2**31:
-        return hlo.sort([key, position], axis, hlo.lt)[1]
+        return hlo.sort([key, hlo.iota(b, x.shape, axis)], axis, hlo.lt)[1]
     # XLA sorts one column of distinct integers six times faster than it sorts two columns.
-    packed = hlo.fill_padding(
-        hlo.shift_left(key.to(torch.int64), 32) | position, [axis], highest(torch.int64)
-    )
+    packed = _with_positions(key)
     less = b.body(hlo.lt, [(torch.int64, ())] * 2)
     return b.emit("sort", [packed], torch.int64, x.shape, bodies=[less], dimension=axis) & 0xFFFFFFFF
 
@@ -75,6 +90,9 @@ def topk(x: Value, k: Dim, dim: int, largest: bool, *, b: Builder) -> list[Value
         last = lines.rank - 1
         if opmath(x.dtype) != torch.float32 or not is_static(k) or b.is_unbounded(*x.shape):
             return hlo.slice(_order(lines, descending=largest), last, 0, k)
+        is_short = is_static(lines.shape[last]) and lines.shape[last] <= SHORT_LINE and 0 < k <= FEW
+        if is_short and Trait.FUSES_SHORT_REDUCTIONS in b.capabilities.traits:
+            return _first_few(~_key(lines) if largest else _key(lines), int(k))
         # top_k orders by sign and then by bits, so a NaN's sign says at which end it stands.
         wide = lines.to(torch.float32)
         bits = hlo.bitcast(hlo.where(hlo.is_nan(wide), math.nan, wide), torch.int32)

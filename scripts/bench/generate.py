@@ -107,7 +107,12 @@ def generation(name: str, width: str, cache: str, device: str) -> dict[str, floa
     found |= {"first_wait": first - found["seconds"], "second_wait": max(second - found["seconds"], 0)}
     found["peak_mb"] = measure.peak_megabytes()
 
-    reply = timed.generate(prompt, return_dict_in_generate=True, output_logits=True)
+    reply = timed.generate(
+        prompt,
+        prefix_allowed_tokens_fn=lambda _, text: [1000 + len(text)],  # one text for every contender
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
     want = _float32(device)(reply.sequences[:, :-1], logits_to_keep=NEW_TOKENS).logits
     return found | {"error": ((torch.stack(reply.logits, 1) - want).norm() / want.norm()).item()}
 

@@ -115,6 +115,11 @@ def _elementwise(narrow: float, wide: float) -> Loss:
     return loss
 
 
+def _power(node: Node) -> float:
+    """Small whole powers and square roots are plain arithmetic."""
+    return _elementwise(3, 9)(node) * (node.args[1] not in (*range(-2, 4), 0.5, -0.5))
+
+
 def _integer_product(node: Node) -> float:
     x, y = node.args[:2]
     return _elements(node, x) * _shape(node, y)[-1] * (x.tensor.dtype == torch.int64)
@@ -166,6 +171,7 @@ LOSSES: dict[Trait, dict[str, Loss]] = {
             "linalg_solve_triangular": lambda node: 4 * _elements(node) * (_shape(node)[-1] <= 64),
             "_fft_c2c _fft_r2c _fft_c2r": lambda node: 4 * _elements(node) * (len(node.arguments["dim"]) > 1),
             "mm bmm": _integer_product,
+            "pow": _power,
             "gcd": _each(50),
             "erfinv": _elementwise(10, 9),
             "lgamma": _elementwise(20, 0),

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from support import assert_lowered, compile_whole, counting
+from support import assert_lowered, assert_same, compile_whole, counting
 
 HARD = torch.tensor([0.0, math.nan, -0.0, 2, -math.inf, -math.nan, 2, math.inf, -2, 0.0, 1e-3])
 
@@ -55,3 +55,12 @@ def test_a_sorter_out_of_range_raises():
     search = compile_whole(lambda x, sorter: torch.searchsorted(x, x, sorter=sorter))
     with pytest.raises(RuntimeError, match="sorter index out of range"):
         search(torch.arange(3.0), torch.tensor([0, 1, 3]))
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_the_first_few_of_short_lines_keep_ties_in_order(largest):
+    x = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, 1.0])[torch.randint(5, (40, 8))]
+    values, positions = x.sort(descending=largest, stable=True)
+    assert_same(
+        tuple(compile_whole(lambda x: x.topk(4, largest=largest))(x)), (values[:, :4], positions[:, :4])
+    )

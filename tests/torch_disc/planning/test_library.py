@@ -54,6 +54,11 @@ def test_library_calls_are_counted_apart_and_need_fallback(fallback):
     assert change.executions == (2 if fallback else 1)
 
 
+@pytest.mark.parametrize(("exponent", "calls"), [(2.2, ["pow"]), (torch.tensor(2.0), ["pow"]), (2.0, [])])
+def test_a_large_power_goes_to_aten_unless_it_is_plain_arithmetic(exponent, calls):
+    assert library_calls(lambda x: x**exponent + 1, torch.rand(400_000)) == calls
+
+
 @pytest.mark.parametrize(("dtype", "calls"), [(torch.int64, ["mm"]), (torch.int32, [])])
 def test_a_large_product_of_int64_goes_to_aten(dtype, calls):
     assert library_calls(lambda x: x @ x + 1, torch.ones(256, 256, dtype=dtype)) == calls
