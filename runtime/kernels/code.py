@@ -239,7 +239,7 @@ class Code:
         return self.call("llvm.x86.avx512bf16.dpbf16ps.512", operands, FLOAT, total.lanes)
 
     def to_bfloat16(self, x: Val) -> Val:
-        """The bits of a whole vector's nearest values. Only where the processor `rounds_to_bfloat16`."""
+        """The bits of a whole vector's nearest values. Only where the processor `multiplies_bfloat16`."""
         return self.bits(self.call("llvm.x86.avx512bf16.cvtneps2bf16.512", [x], BFLOAT, x.lanes), SHORT)
 
     def amx(self, name: str, registers: Sequence[int], *operands: Int) -> None:

@@ -28,11 +28,6 @@ class Processor:
 
     @property
     def multiplies_bfloat16(self) -> bool:
-        """In vectors. Beside AMX, that instruction is no faster than widening."""
-        return self.rounds_to_bfloat16 and not self.has_amx
-
-    @property
-    def rounds_to_bfloat16(self) -> bool:
         return "+avx512bf16" in self.features
 
     @property

@@ -59,10 +59,7 @@ class OnAmx:
         widest = WIDEST_BLOCK // (1 if self.is_one_pass else 2 * weights)
         self.block = SIDE * max(min(BLOCK_BYTES // (weights * self.panel_bytes), widest // SIDE), 1)
         self.packed = [k.scratch(self.block // SIDE * self.panel_bytes) for _ in range(weights)]
-        self.slab_stride, self.sums_stride = (
-            amx.line_stride(steps * taps),
-            amx.line_stride(self.block // HALF),
-        )
+        self.slab_stride, self.sums_stride = map(amx.line_stride, (steps * taps, self.block // HALF))
         self.slab, self.turned = k.scratch(SIDE * self.slab_stride), k.scratch(self.panel_bytes)
         self.sums = [
             k.scratch((SIDE if self.is_one_pass else MOST_ROWS) * self.sums_stride) for _ in self.packed

@@ -9,8 +9,9 @@ from kernel_support import HOST, assert_kernels, each_processor, needs_kernels, 
 
 from torch_disc.lowering.kernels.int4 import Packing
 from torch_disc.lowering.ops import quantized
-from torch_disc.runtime.kernels import generator, processors
+from torch_disc.runtime.kernels import generator, processors, products
 from torch_disc.runtime.kernels.code import FLOAT, WORD, Code
+from torch_disc.runtime.kernels.pairs import in_pairs
 
 pytestmark = needs_kernels
 
@@ -126,10 +127,10 @@ def emulated(k, x, y, total):
 @pytest.mark.parametrize(("rows", "depth", "in_pairs"), [(7, 1574, True), (131, 38, True), (9, 37, False)])
 def test_bfloat16_in_pairs(monkeypatch, rows, depth, in_pairs):
     """With the one instruction emulated, unless the host has it."""
-    uses, has_it = [], HOST.rounds_to_bfloat16
+    uses, has_it = [], HOST.multiplies_bfloat16
     instruction = Code.add_bfloat16_products if has_it else emulated
     monkeypatch.setattr(Code, "add_bfloat16_products", lambda *x: uses.append(x) or instruction(*x))
-    monkeypatch.setattr(processors.Processor, "multiplies_bfloat16", True)
+    monkeypatch.setattr(products, "in_pairs", lambda product, _: in_pairs(product, processors.BF16))
     processor = dataclasses.replace(processors.BF16 if has_it else processors.AVX512, name="pairs")
     x, weight = (
         with_specials(torch.randn(rows, depth + 1), random.Random(0)).bfloat16(),
