@@ -124,8 +124,8 @@ def emulated(k, x, y, total):
     return total
 
 
-@pytest.mark.parametrize(("rows", "depth", "in_pairs"), [(7, 1574, True), (131, 38, True), (9, 37, False)])
-def test_bfloat16_in_pairs(monkeypatch, rows, depth, in_pairs):
+@pytest.mark.parametrize(("rows", "depth", "is_paired"), [(7, 1574, True), (131, 38, True), (9, 37, False)])
+def test_bfloat16_in_pairs(monkeypatch, rows, depth, is_paired):
     """With the one instruction emulated, unless the host has it."""
     uses, has_it = [], HOST.multiplies_bfloat16
     instruction = Code.add_bfloat16_products if has_it else emulated
@@ -137,7 +137,7 @@ def test_bfloat16_in_pairs(monkeypatch, rows, depth, in_pairs):
         torch.randn(71, depth).bfloat16(),
     )
     assert_kernels(processor, lambda x, w: x[:, 1:] @ w.T, x, weight, calls=["Product"])
-    assert bool(uses) == in_pairs
+    assert bool(uses) == is_paired
 
 
 def test_narrow_products_compile_to_their_instructions():
