@@ -42,6 +42,7 @@ SHORT = 32  # the longest axis that Trait.FUSES_SHORT_REDUCTIONS allows
 SHORTEST_RUN, LONG_RUN = 4, 8
 LANES = (32, 16)  # a run along the innermost axis takes elements this far apart, so that it fills vectors
 STAGED_ELEMENTS = 1 << 14
+LONGEST_CHAIN = 64  # of additions to one total, each of which rounds
 
 
 def reduce_many(
@@ -66,6 +67,8 @@ def reduce_many(
     is_kernel = is_kernel and (reduces_lines(*reduction) or reduces_columns(*reduction))
     if len(operands) == 1 and not is_kernel:
         operands = [_first_stage(operands[0], starts[0], body, places)]
+        if combine is add and (operands[0].dtype.is_floating_point or operands[0].dtype.is_complex):
+            operands = [_axis_by_axis(operands[0], starts[0], body, places)]
     left = [axis for axis in order if axis not in axes]
     types = [(x.dtype, [shape[axis] for axis in left]) for x in operands]
     results = b.emit_many("reduce", [*operands, *starts], types, [body], dimensions=places)
@@ -141,6 +144,21 @@ def _first_stage(x: Value, start: Value, body: Callable[[ir.Region], None], axes
     # Without the barrier, XLA would merge the two stages again.
     totals = b.emit("reshape", [barrier(totals)], x.dtype, (*before, count * lanes, *after))
     return concatenate([totals, slice(x, axis, length - left, left)], axis)
+
+
+def _axis_by_axis(x: Value, start: Value, body: Callable[[ir.Region], None], axes: Sequence[int]) -> Value:
+    """Sum some of `axes` alone. XLA would add up to SHORT elements of each in one chain, and lose digits."""
+    b = x.builder
+    if Trait.FUSES_SHORT_REDUCTIONS not in b.capabilities.traits or b.is_unbounded(*x.shape):
+        return x
+    shape = list(b.stored_shape(x.shape))
+    while math.prod(builtins.min(shape[axis], SHORT) for axis in axes) > LONGEST_CHAIN:
+        axis = builtins.max(axes, key=shape.__getitem__)
+        left = shape[:axis] + shape[axis + 1 :]
+        totals = b.emit("reduce", [as_stored(x), start], x.dtype, left, bodies=[body], dimensions=[axis])
+        shape[axis] = 1
+        x = b.emit("reshape", [barrier(totals)], x.dtype, tuple(shape))
+    return x
 
 
 def reduce(x: Value, combine: Combine, identity: Scalar, axes: Iterable[int], keepdim: bool = False) -> Value:

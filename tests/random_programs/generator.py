@@ -62,7 +62,7 @@ def _first_shape(rng, theme, padded):
                 rng.choice(WIDTHS),
             ]
         case "images":
-            shape = [rng.randint(1, 3), rng.choice(WIDTHS[:-2]), *rng.choices((3, 7, 8, 14, 17), k=2)]
+            shape = [rng.randint(1, 3), rng.choice(WIDTHS[:-2]), *rng.choices((3, 7, 8, 14, 17, 28), k=2)]
     return tuple(shape) if math.prod(shape) <= MOST_ELEMENTS // 2 else _first_shape(rng, theme, padded)
 
 

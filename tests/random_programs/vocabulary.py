@@ -64,10 +64,12 @@ FAMILIES = {
     "products": Family([
         "{x} @ {y}.mT", "{x} @ {matrix}", "{weight} @ {x}.mT", "{x} @ {row}", "{x} @ {keys}.mT",
         "F.linear({x}, {weight})", "F.linear({x}, {weight}, {bias})", "F.linear({x}, {square}, {row}) + {x}",
-        "F.conv1d({x}, {taps}, {bias}, stride={j})", "F.conv2d({x}, {taps}, padding=1)",
-        "F.conv2d({x}, {taps}, {bias}, stride={j})",
+        "F.conv1d({x}, {taps}, {bias}, stride={j})", "F.conv2d({x}, {taps}, {bias}, stride={j} + 1)",
         "F.conv2d({x}, {depthwise}, padding=1, groups={x}.shape[1])",
     ]),
+    "winograd": Family([  # its transforms divide by 6 and 24
+        "F.conv2d({x}, {taps}, padding=1)", "F.conv2d({x}, {taps}, {bias})",
+    ], rounds=True),
     "layers": Family([
         "F.gelu(F.linear({x}, {weight}, {bias}))",
         "F.silu(F.linear({x}, {square})) * F.linear({x}, {square})",
@@ -98,7 +100,7 @@ THEMES = {
     "high rank": ["sums", "arithmetic", "views", "norms", "shifts"],
     "long axis": ["sums", "products", "norms", "kinks", "shifts", "arithmetic"],
     "sequences": ["products", "layers", "norms", "functions"],
-    "images": ["products", "norms", "kinks", "arithmetic"],
+    "images": ["products", "winograd", "norms", "kinks", "arithmetic"],
 }
 
 CUTS = (

@@ -14,6 +14,7 @@ from torch_disc.capture.saved_functions import Keeper, SavedFunction
 from torch_disc.capture.saved_layouts import save_channels_last
 from torch_disc.capture.saved_numbers import save_symbols
 from torch_disc.capture.unread_operands import drop_running_statistics
+from torch_disc.capture.window_writes import refuse_mistraced, why_mistraced
 from torch_disc.counters import count
 from torch_disc.execution.compiled_graph import CompiledGraph
 from torch_disc.execution.diverting import why_dual
@@ -50,6 +51,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
         return prepare(Code(import_graph(aten_module, rules), role))
 
     if is_ahead_of_time():
+        refuse_mistraced(module)
         function = trace(module, example_inputs, make_code, _partition, table, keeper := Keeper())
         return SavedFunction(function, keeper.packed, options)
 
@@ -57,12 +59,13 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
     cache = stored_traces(module, open_store(options.cache_dir), keyed_options, table, prepare)
     compiled = trace(module, example_inputs, make_code, _partition, table, cache)
     first: Any = codes[0].run
+    mistraced = why_mistraced(module)
     is_bare = _can_call_bare(codes[0], module, example_inputs)  # on a tiny graph, a quarter of the time
 
     @functools.wraps(compiled)
     def call(*inputs: Any) -> Any:
         # Dynamo's graph, because a traced one has lost its `detach`s, and its autograd node has no jvp.
-        if in_dual_level() and (reason := why_dual(inputs)):
+        if reason := mistraced or (in_dual_level() and why_dual(inputs)):
             first.divert(reason)
             return module(*inputs)
         return first([*inputs]) if is_bare else compiled(*inputs)

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from torch_disc.capture.window_writes import refuse_mistraced
 from torch_disc.errors import ConfigurationError, UnsupportedError
 from torch_disc.exporting.formulas import evaluate
 from torch_disc.exporting.manifest import Symbol
@@ -68,6 +69,7 @@ def adopt(program: ExportedProgram) -> Trace:
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    refuse_mistraced(program.graph_module)
     with torch.no_grad(), with_any_source_path():
         program = program.run_decompositions(composite_decompositions() | decompositions())
     share_seeds(program.graph_module)

@@ -24,6 +24,22 @@ def test_the_first_extreme_wins(dtype, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axes"),
+    [
+        (torch.float32, (30, 3, 29, 27), (0, 2, 3)),
+        (torch.float32, (9, 2, 45, 50), (0, 2, 3)),
+        (torch.float64, (30, 29, 5, 12), (0, 1, 2, 3)),
+        (torch.complex64, (30, 29, 27, 2), (0, 1, 2)),
+    ],
+)
+def test_a_sum_over_many_short_axes_keeps_its_digits(dtype, shape, axes, dynamic):
+    """Equal terms round the same way each time, so one long chain of additions drifts."""
+    x = torch.full(shape, 0.7, dtype=dtype)
+    assert_lowered(lambda x: x.sum(axes), x, dynamic=dynamic, rtol=12 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_an_expanded_index_moves_whole_slices(dynamic):
     def move(x, source, index):
         spread = index[None, :, None].expand_as(source)

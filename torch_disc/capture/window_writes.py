@@ -1,0 +1,67 @@
+"""Finds writes through `unfold`, which PyTorch traces as if every element lay in a window."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from torch_disc.errors import UnsupportedError
+from torch_disc.torch_private.tensors import pytree, version
+from torch_disc.torch_private.transforms import has_storage
+
+UNFOLDS = ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
+
+
+def why_mistraced(module: fx.GraphModule) -> str | None:
+    """About a graph that still has its writes. Without them, it would zero what no window covers."""
+    for node in module.graph.nodes:
+        if (
+            node.op != "placeholder"
+            and node.target in UNFOLDS
+            and _is_written(node)
+            and _skips_elements(node)
+        ):
+            return "it writes through an `unfold` whose windows leave elements out"
+    return None
+
+
+def refuse_mistraced(module: fx.GraphModule) -> None:
+    """For code that is stored, and has no PyTorch to fall back on."""
+    if reason := why_mistraced(module):
+        raise UnsupportedError(
+            f"Cannot compile this graph ahead of time, since {reason}. Write through slices."
+        )
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _skips_elements(unfold: fx.Node) -> bool:
+    return not statically_known_true(_example(unfold).numel() == _example(unfold.all_input_nodes[0]).numel())
+
+
+def _is_written(view: fx.Node) -> bool:
+    return any(
+        _writes(user, view) or (_storages(user) & _storages(view) and _is_written(user))
+        for user in view.users
+    )
+
+
+def _writes(user: fx.Node, view: fx.Node) -> bool:
+    name = getattr(user.target, "__name__", str(user.target)).partition(".")[0]
+    in_place = user.args[:1] if name.endswith("_") or name == "setitem" else ()
+    if view in pytree.tree_leaves((in_place, user.kwargs.get("out"))):
+        return True
+    # As from `+=` or `inplace=True`. `contiguous` returns its operand too, but leaves the version.
+    value = _example(view)
+    return isinstance(value, torch.Tensor) and _example(user) is value and version(value) > 0
+
+
+def _storages(node: fx.Node) -> set[StorageWeakRef]:
+    tensors = [x for x in pytree.tree_leaves(_example(node)) if isinstance(x, torch.Tensor)]
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors if has_storage(x)}
