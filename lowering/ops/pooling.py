@@ -103,10 +103,9 @@ def _covering(x: Value, window: Window, i: int, shape: Shape, axis: int) -> tupl
     return first, hlo.minimum(place / stride + 1, window.counts[i]), -(-span // stride)
 
 
-def _reaching(x: Value, window: Window) -> Value:
+def _reaching(x: Value, window: Window, most: Sequence[int]) -> Value:
     """(tap, *pixels of x): where in a channels-last result each window that reaches a pixel is, or -1."""
     b, lengths = x.builder, x.shape[2:]
-    most = [-(-span // stride) for span, stride in zip(window.spans, window.stride, strict=True)]
     grid = (*most, *lengths)
     number, exists = hlo.full(b, grid, 0, torch.int32), hlo.full(b, grid, True, torch.bool)
     for i, count in enumerate(window.counts):
@@ -130,13 +129,14 @@ def max_pool_backward(grad: Value, x: Value, *, indices: Value, node: Node) -> V
         return _add_at(grad, x, indices, window.rank)
     pixels, axes = (x.shape[0], *x.shape[2:]), range(window.rank + 1)
     ranges = [_covering(x, window, i, pixels, i + 1) for i in range(window.rank)]
-    if numel(most for _, _, most in ranges) > MAX_TAPS:
+    most = [count for _, _, count in ranges]
+    if numel(most) > MAX_TAPS:
         return _add_at(grad, x, indices, window.rank)
     if pooling.has_kernel(x, window) and grad.dtype == torch.float32:
-        return pooling.max_pool_gradient(grad, indices, _reaching(x, window))
+        return pooling.max_pool_gradient(grad, indices, _reaching(x, window, most))
     grad, indices = (hlo.materialize(hlo.moveaxis(part, 1, x.rank - 1)) for part in (grad, indices))
     own, terms = row_major_position(b, pixels, axes[1:], torch.int64), []
-    for steps in itertools.product(*(range(most) for _, _, most in ranges)):
+    for steps in itertools.product(*map(range, most)):
         places = [first + step for step, (first, _, _) in zip(steps, ranges, strict=True)]
         exists = functools.reduce(hlo.and_, (place < r[1] for place, r in zip(places, ranges, strict=True)))
         places = [hlo.iota(b, pixels, 0, torch.int32), *places]

@@ -32,11 +32,6 @@ def configured(k: Code, tasks: Iterator[Val]) -> Iterator[Val]:
     k.amx("ldtilecfg", [], before)
 
 
-def line_stride(steps: int) -> int:
-    """An odd number of cache lines, so that lines do not compete for one place in the cache."""
-    return (steps | 1) * CACHE_LINE
-
-
 def joined(k: Code, even: Val, odd: Val) -> Val:
     """Each lane of two float32 vectors as one word. Their values are bfloat16's."""
     return k.bits(k.bits(even, WORD) >> 16 | k.bits(odd, WORD) & -0x10000, FLOAT)

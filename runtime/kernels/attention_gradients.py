@@ -16,7 +16,7 @@ from torch_disc.runtime.kernels import elementary, vectors
 from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.heads import Head
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.processors import CACHE_LINE
+from torch_disc.runtime.kernels.processors import CACHE_LINE, line_stride
 from torch_disc.runtime.kernels.tiles import Tile, tile_height
 
 BLOCK = 96  # keys or queries: whole tiles and whole panels
@@ -29,10 +29,10 @@ def write_attention_gradients(k: Kernel, description: AttentionGradients) -> Non
 
 
 class _Rows:
-    """A block's rows in scratch memory, an odd number of cache lines apart so that a column stays cached."""
+    """A block's rows in scratch memory."""
 
     def __init__(self, k: Kernel, length: int) -> None:
-        self.k, self.length, self.stride = k, length, (ceil_div(4 * length, CACHE_LINE) | 1) * CACHE_LINE
+        self.k, self.length, self.stride = k, length, line_stride(ceil_div(4 * length, CACHE_LINE))
         self.start = k.scratch(BLOCK * self.stride)
 
     def at(self, row: Any, column: Any = 0) -> Val:

@@ -13,7 +13,7 @@ from torch_disc.kernel_specs import ITEM_BYTES, Access, Attention
 from torch_disc.runtime.kernels import amx, vectors
 from torch_disc.runtime.kernels.code import FLOAT, SHORT, WORD, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.processors import CACHE_LINE
+from torch_disc.runtime.kernels.processors import CACHE_LINE, line_stride
 from torch_disc.runtime.kernels.tiles import Tile, tile_height
 
 KEYS = 96  # of a block: whole tiles and whole vectors
@@ -100,7 +100,7 @@ class OnAmx:
         self.k, self.a, self.scale, self.square = k, a, scale, amx.Square(amx.PANEL_STRIDE)
         self.steps = ceil_div(a.depth, amx.PAIRED)
         self.depth, self.width = self.steps * amx.HALF, round_up(a.width, amx.SIDE)
-        self.key_stride, self.value_stride = map(amx.line_stride, (self.steps, KEYS // amx.PAIRED))
+        self.key_stride, self.value_stride = map(line_stride, (self.steps, KEYS // amx.PAIRED))
         self.key_block = k.scratch(KEYS * self.key_stride)
         self.value_block = k.scratch(self.width * self.value_stride)
         self.scores, self.panel = (k.scratch(n * amx.PANEL_STRIDE) for n in (KEYS, KEYS // 2))

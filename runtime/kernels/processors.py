@@ -15,6 +15,11 @@ import torch
 CACHE_LINE = 64
 
 
+def line_stride(cache_lines: int) -> int:
+    """An odd number of them, so that the lines of a matrix do not compete for one place in the cache."""
+    return (cache_lines | 1) * CACHE_LINE
+
+
 @dataclass(frozen=True)
 class Processor:
     name: str

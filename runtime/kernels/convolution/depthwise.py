@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from torch_disc.kernel_specs import Access
 from torch_disc.kernel_specs.convolution import Depthwise, DepthwiseGradient
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import FLOAT, POINTER, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.products.parts import Epilogue, bytes_of
+from torch_disc.runtime.kernels.products.parts import Epilogue, read_at
 from torch_disc.runtime.kernels.windows import Taps
 
 TASK_ELEMENTS = 8192
@@ -37,10 +36,6 @@ def _inputs(k: Kernel, x: Val, group: int) -> Iterator[Val]:
         yield k.shuffle(x, x, [lane // group * group + i for lane in range(x.lanes)]) if group > 1 else x
 
 
-def _read(k: Kernel, access: Access, line: Val, column: Int, lanes: int, ragged: int | None) -> Val:
-    return vectors.read(k, line + bytes_of(access, column), access.dtype, lanes, ragged)
-
-
 class _Windows:
     """The addresses under the taps of a few pixels."""
 
@@ -62,7 +57,7 @@ class _Windows:
             self.k.store(self._place(i, tap), self.taps.zeros)
 
     def read(self, i: int, tap: Int, column: Int, lanes: int, ragged: int | None) -> Val:
-        return _read(self.k, self.d.x, self.k.load(self._place(i, tap), POINTER), column, lanes, ragged)
+        return read_at(self.k, self.d.x, self.k.load(self._place(i, tap), POINTER), column, lanes, ragged)
 
 
 def write_depthwise(k: Kernel, d: Depthwise) -> None:
@@ -114,7 +109,7 @@ def write_depthwise_gradient(k: Kernel, d: DepthwiseGradient) -> None:
                     k.store(grads + 8 * i, windows.taps.zeros)
             lines = [k.load(grads + 8 * i, POINTER) for i in range(GRADIENT_PIXELS)]
             for column, ragged in vectors.runs(k, d.channels, d.channels, lanes):
-                factors = [_read(k, d.grad, line, column, lanes, ragged) for line in lines]
+                factors = [read_at(k, d.grad, line, column, lanes, ragged) for line in lines]
                 for tap in k.range(0, d.window.taps):
                     read = (windows.read(i, tap, column, lanes, ragged) for i in range(GRADIENT_PIXELS))
                     for j, values in enumerate(zip(*(_inputs(k, x, d.group) for x in read), strict=True)):

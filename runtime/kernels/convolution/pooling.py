@@ -10,7 +10,7 @@ from torch_disc.kernel_specs.convolution import MaxPool, MaxPoolGradient
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import INDEX, WORD, Int, Val, ceil_div
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.products.parts import bytes_of
+from torch_disc.runtime.kernels.products.parts import bytes_of, read_at
 from torch_disc.runtime.kernels.windows import places_of
 
 TASK_ELEMENTS = 8192
@@ -52,7 +52,7 @@ def write_max_pool(k: Kernel, d: MaxPool) -> None:
             best = k.variable(k.floats(-math.inf, lanes))
             chosen = k.variable(k.splat(k.cast(pixel.place(0) // d.channels, WORD), lanes))
             for place in pixel.places():
-                value = vectors.read(k, x + bytes_of(d.x, place + column), d.x.dtype, lanes, ragged)
+                value = read_at(k, d.x, x, place + column, lanes, ragged)
                 wins = (value > best.value) | value.ne(value)
                 best.value = k.select(wins, value, best.value)
                 chosen.value = k.select(wins, k.splat(k.cast(place // d.channels, WORD), lanes), chosen.value)
@@ -69,6 +69,6 @@ def write_max_pool_gradient(k: Kernel, d: MaxPoolGradient) -> None:
             total = k.variable(k.floats(0))
             for place in pixel.places():
                 is_chosen = k.load(indices + 8 * (place + column), INDEX, k.lanes, ragged).eq(own)
-                part = vectors.read(k, grad + bytes_of(d.grad, place + column), d.grad.dtype, k.lanes, ragged)
+                part = read_at(k, d.grad, grad, place + column, k.lanes, ragged)
                 total.value += k.select(is_chosen, part, 0)
             k.store(sums + 4 * column, total.value, ragged)

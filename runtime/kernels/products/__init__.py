@@ -18,4 +18,4 @@ def write_product(k: Kernel, product: Product) -> None:
     elif product.height == Height.SHORT and short.fits(k.processor, product):
         short.write(k, product)
     else:
-        tall.write(k, product)
+        tall.Tall(k, product).write()

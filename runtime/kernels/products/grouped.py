@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from torch_disc.kernel_specs import THIN_ROWS, Digit, Extent
 from torch_disc.kernel_specs.language import MOST_GROUPS, GroupedProduct
-from torch_disc.runtime.kernels import amx
 from torch_disc.runtime.kernels.code import INDEX, WORD, Val
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.products import on_amx, parts, tall
@@ -17,14 +16,12 @@ _ENTRY = 24  # bytes: a batch, its first row and its end
 
 def write_grouped_product(k: Kernel, grouped: GroupedProduct) -> None:
     product = grouped.product
-    form = on_amx if on_amx.fits(k.processor, product) else tall
-    many = (on_amx.OnAmx if form is on_amx else tall.Tall)(k, product)
+    many = on_amx.OnAmx(k, product) if on_amx.fits(k.processor, product) else tall.Tall(k, product)
     thin = Thin(k, replace(product, rows=Extent(1, (Digit(0, 1),))))
     table, groups = _groups_with_rows(k, grouped)
     size = min(many.block, tall.WIDEST_BLOCK)
     blocks = parts.block_count(product, size)
-    tasks = k.tasks(groups * blocks)
-    for task in amx.configured(k, tasks) if form is on_amx else tasks:
+    for task in many.tasks(groups * blocks):
         batch, top, end = (k.load(table + (task // blocks * _ENTRY + at), INDEX) for at in (0, 8, 16))
         for branch, first, count in parts.blocks_of(k, product, task % blocks, size):
             with k.when(end - top <= THIN_ROWS):
@@ -32,8 +29,8 @@ def write_grouped_product(k: Kernel, grouped: GroupedProduct) -> None:
                     thin.copy_rows(batch, row)
                     thin.task(branch, batch, first, count, row)
             with k.when(end - top > THIN_ROWS):
-                for row in k.range(top, end, form.MOST_ROWS):
-                    many.task(branch, batch, first, count, row, k.min(row + form.MOST_ROWS, end), row > top)
+                for row in k.range(top, end, many.most_rows):
+                    many.task(branch, batch, first, count, row, k.min(row + many.most_rows, end), row > top)
 
 
 def _groups_with_rows(k: Kernel, grouped: GroupedProduct) -> tuple[Val, Val]:

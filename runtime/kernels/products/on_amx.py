@@ -5,6 +5,7 @@ Nothing is prefetched: that takes the buffers through which the matrix unit load
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch_disc.kernel_specs import (
@@ -22,9 +23,9 @@ from torch_disc.runtime.kernels.amx import HALF, PANEL_STRIDE, SIDE, STEP_BYTES
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, SHORT, WORD, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import Batch, Line
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
+from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor, line_stride
 from torch_disc.runtime.kernels.products import parts
-from torch_disc.runtime.kernels.windows import Taps
+from torch_disc.runtime.kernels.products.packing import Packing
 
 MOST_STEPS, STEPS_OF_A_BLOCK = 144, 32  # a sum of more steps is made in blocks
 BLOCK_BYTES, WIDEST_BLOCK = 768 << 10, 512
@@ -46,9 +47,12 @@ def _as_stored(factor: Factor, dtype: str) -> Access | None:
     return None
 
 
-class OnAmx:
+class OnAmx(Packing):
+    most_rows = MOST_ROWS
+
     def __init__(self, k: Kernel, product: Product) -> None:
-        self.k, self.product, taps = k, product, product.taps
+        super().__init__(k, product)
+        taps = product.taps
         self.dtype = "int8" if product.is_integer else "bfloat16"
         self.run = CACHE_LINE // ITEM_BYTES[self.dtype]  # of the depth, in one step
         steps, weights = ceil_div(product.depth, self.run), max(len(b.weights) for b in product.branches)
@@ -59,18 +63,14 @@ class OnAmx:
         widest = WIDEST_BLOCK // (1 if self.is_one_pass else 2 * weights)
         self.block = SIDE * max(min(BLOCK_BYTES // (weights * self.panel_bytes), widest // SIDE), 1)
         self.packed = [k.scratch(self.block // SIDE * self.panel_bytes) for _ in range(weights)]
-        self.slab_stride, self.sums_stride = map(amx.line_stride, (steps * taps, self.block // HALF))
+        self.slab_stride, self.sums_stride = map(line_stride, (steps * taps, self.block // HALF))
         self.slab, self.turned = k.scratch(SIDE * self.slab_stride), k.scratch(self.panel_bytes)
         self.sums = [
             k.scratch((SIDE if self.is_one_pass else MOST_ROWS) * self.sums_stride) for _ in self.packed
         ]
-        self.window = window = product.window
-        length = product.branches[0].features if window and window.of_weight else product.depth
-        self.taps = Taps(k, window, length) if window else None
-        self.gathers_rows = window is not None and not window.of_weight
 
     def split(self, batches: Int, rows: Int) -> tuple[Any, Any]:
-        """The features and the rows of a task. Each block reads x again, and each group packs again."""
+        """Each block reads x again, and each group packs again."""
         k, product = self.k, self.product
         wanted = k.select(k.workers > 1, ceil_div(k.workers * TASKS_PER_WORKER, k.max(batches, 1)), 1)
         panels, most = parts.block_count(product, SIDE), self.block // SIDE
@@ -82,17 +82,8 @@ class OnAmx:
         groups = k.max(groups, 1 if self.is_one_pass else k.max(ceil_div(rows, MOST_ROWS), 1))
         return size, k.max(round_up(ceil_div(rows, groups), SIDE), SIDE)
 
-    def write(self) -> None:
-        k, product = self.k, self.product
-        batches, rows, held = k.number(product.batches.count), k.number(product.rows.count), k.variable(-1)
-        size, height = self.split(batches, rows)
-        blocks, groups = parts.block_count(product, size), ceil_div(rows, height)
-        for task in amx.configured(k, k.tasks(batches * blocks * groups)):
-            block, top = task // groups, task % groups * height
-            batch = k.place(product.batches, block // blocks)
-            for branch, first, count in parts.blocks_of(k, product, block % blocks, size):
-                self.task(branch, batch, first, count, top, k.min(top + height, rows), held.value.eq(block))
-            held.value = block
+    def tasks(self, count: Int) -> Iterator[Val]:
+        return amx.configured(self.k, super().tasks(count))
 
     def task(self, branch: Branch, batch: Int, first: Val, count: Val, top: Val, end: Val, held: Val) -> None:
         k, product = self.k, self.product

@@ -41,6 +41,10 @@ def bytes_of(access: Access, elements: Any) -> Any:
     return elements * ITEM_BYTES[access.dtype]
 
 
+def read_at(k: Kernel, access: Access, line: Val, column: Int, lanes: int, ragged: int | None) -> Val:
+    return vectors.read(k, line + bytes_of(access, column), access.dtype, lanes, ragged)
+
+
 def blocks_of(k: Kernel, product: Product, block: Val, size: Int) -> Iterator[tuple[Branch, Val, Val]]:
     """The branches' features follow each other in blocks. Gives the first feature and the count of one."""
     first: Any = 0

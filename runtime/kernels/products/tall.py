@@ -13,9 +13,9 @@ from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.pairs import word_of
 from torch_disc.runtime.kernels.processors import CACHE_LINE, Processor
 from torch_disc.runtime.kernels.products import parts
+from torch_disc.runtime.kernels.products.packing import Packing
 from torch_disc.runtime.kernels.team import SCRATCH_BYTES
 from torch_disc.runtime.kernels.tiles import Prefetcher, Tile
-from torch_disc.runtime.kernels.windows import Taps
 
 HEIGHT = 6  # each row takes a general register
 SLAB = 48  # rows that are staged together: whole tiles, and whole vectors
@@ -47,20 +47,14 @@ class Tiling:
         return cls(count, panel, depth, max(block // panel, 1) * panel)
 
 
-def write(k: Kernel, product: Product) -> None:
-    Tall(k, product).write()
+class Tall(Packing):
+    most_rows = MOST_ROWS
 
-
-class Tall:
     def __init__(self, k: Kernel, product: Product) -> None:
-        self.k, self.product = k, product
+        super().__init__(k, product)
         self.tiling = t = Tiling.of(k.processor, product)
         self.block, self.packed = t.block, k.scratch(4 * t.block * t.depth * product.taps)
         self.feature_bytes = 4 * t.depth * product.taps  # a panel is [tap][step][feature]
-        self.window = window = product.window
-        length = product.branches[0].features if window and window.of_weight else product.depth
-        self.taps = Taps(k, window, length) if window else None
-        self.gathers_rows = window is not None and not window.of_weight
         assert not self.gathers_rows or getattr(product.x.terms[0], "dtype", "") == "float32"
         self.table = k.scratch(8 * HEIGHT * product.taps)
         self.slab_stride = 4 * t.depth + CACHE_LINE
@@ -69,13 +63,12 @@ class Tall:
         most = max(len(branch.weights) for branch in product.branches)
         self.sums = [k.scratch(MOST_ROWS * self.sums_stride) for _ in range(most)]
         self.ahead = Prefetcher(k)
-        self.held = k.variable(-1)  # the block that is packed
 
     def is_one_pass(self, branch: Branch) -> bool:
         return len(branch.weights) == 1 and self.product.depth <= self.tiling.depth
 
     def split(self, batches: Int, rows: Int) -> tuple[Any, Any]:
-        """The features and the rows of a task. Rows are split last: each part packs the weight again."""
+        """Rows are split last: each part packs the weight again."""
         k, t = self.k, self.tiling
         wanted = k.select(k.workers > 1, ceil_div(k.workers * TASKS_PER_WORKER, k.max(batches, 1)), 1)
         groups = k.max(ceil_div(rows, MOST_ROWS), 1)
@@ -91,20 +84,6 @@ class Tall:
         groups = k.max(groups, k.min(ceil_div(wanted, blocks), rows // SLAB))
         unit = HEIGHT if self.product.x.along_depth else SLAB
         return size, k.max(round_up(ceil_div(rows, groups), unit), unit)
-
-    def write(self) -> None:
-        k, product = self.k, self.product
-        batches, rows = k.number(product.batches.count), k.number(product.rows.count)
-        size, height = self.split(batches, rows)
-        blocks, groups = parts.block_count(product, size), ceil_div(rows, height)
-        for task in k.tasks(batches * blocks * groups):
-            block, top = task // groups, task % groups * height
-            batch = k.place(product.batches, block // blocks)
-            for branch, first, count in parts.blocks_of(k, product, block % blocks, size):
-                self.task(
-                    branch, batch, first, count, top, k.min(top + height, rows), self.held.value.eq(block)
-                )
-            self.held.value = block
 
     def task(self, branch: Branch, batch: Int, first: Val, count: Val, top: Val, end: Val, held: Val) -> None:
         k, product, t = self.k, self.product, self.tiling
