@@ -40,6 +40,14 @@ def fresh_torch():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def aot_compile_enabled():
+    """As it is from torch 2.12."""
+    import torch._dynamo
+
+    torch._dynamo.config.enable_aot_compile = True
+
+
+@pytest.fixture(scope="session", autouse=True)
 def poisoned_padding():
     """Fill the padding of bucketed inputs with values that would show in any result they reached."""
     from support import poisoned_buffer

@@ -1,5 +1,7 @@
 """Every departure from "equal to eager within OpInfo's tolerance", with its reason."""
 
+import torch
+
 # Entries whose results are compared in shape, dtype and strides alone. So are those that draw random
 # numbers, which the judge detects: tests/lowering/ops/test_random.py checks their distributions.
 UNINITIALIZED = {
@@ -45,6 +47,12 @@ SKIPS = {
         for sweep in ("edges", "float64-edges")
     },
 }
+
+
+def mispredicts_strides(entry, is_permuted):
+    """torch 2.11 also traces every real FFT as if its result were contiguous."""
+    is_old_fft = entry.startswith("fft.") and torch.__version__ < "2.12"
+    return is_old_fft or (is_permuted and entry in MISPREDICTED_STRIDES)
 
 
 def lookup(table, entry, sweep):

@@ -90,7 +90,7 @@ class _Trial:
     def __init__(self, verdict):
         self.verdict = verdict
         self.entry, self.sweep = ENTRIES[verdict.entry], SWEEPS[verdict.sweep]
-        mispredicted = self.sweep.permuted and verdict.entry in exceptions.MISPREDICTED_STRIDES
+        mispredicted = exceptions.mispredicts_strides(verdict.entry, self.sweep.permuted)
         self.has_strides = not (self.sweep.gradients or mispredicted)
 
     def cases(self, done):

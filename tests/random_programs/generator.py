@@ -18,11 +18,12 @@ LONG = [(1 << power) + step for power in (5, 6, 7, 8, 9, 10, 12, 14, 15, 16) for
 ]
 ROWS, WIDTHS = [1, 2, 7, 8, 9, 17, 31, 32, 33, 64, 100, 130], [3, 16, 24, 33, 64, 96, 128, 200]
 MOST_ELEMENTS, LARGEST_VALUE = 300_000, 2000
+KERNEL_ELEMENTS = 60_000  # most kernels that are no product start at 2^16 or 2^17
 
 
 def generate(seed):
     rng = random.Random(seed)
-    theme = rng.choices(list(THEMES), [3, 2, 2, 3, 1])[0]
+    theme = rng.choices(list(THEMES), [3, 2, 2, 3, 2, 2])[0]
     trains, changes = rng.random() < 0.3, rng.choices([None, "sizes", "numbers"], [16, 2, 1])[0]
     shape = _first_shape(rng, theme, padded=changes == "sizes")
     draft = Draft(rng, theme, trains, favors_numbers=changes == "numbers")
@@ -63,7 +64,10 @@ def _first_shape(rng, theme, padded):
             ]
         case "images":
             shape = [rng.randint(1, 3), rng.choice(WIDTHS[:-2]), *rng.choices((3, 7, 8, 14, 17, 28), k=2)]
-    return tuple(shape) if math.prod(shape) <= MOST_ELEMENTS // 2 else _first_shape(rng, theme, padded)
+        case "large":
+            shape = rng.choices([*ROWS, *WIDTHS, 513, 2049], k=rng.randint(2, 4))
+    fits = (KERNEL_ELEMENTS if theme == "large" else 0) <= math.prod(shape) <= MOST_ELEMENTS * 2 // 3
+    return tuple(shape) if fits else _first_shape(rng, theme, padded)
 
 
 def _calls(rng, changes, shape):
@@ -195,6 +199,14 @@ class Operands(dict):
                 return add([self.length], torch.int64, below=shape[self["d"]])
             case "spots":
                 return add(shape, torch.int64, below=shape[self["d"]])
+            case "rows":
+                index = add([shape[self["d"]]], torch.int64, below=shape[self["d"]])
+                later = ", None" * len(shape[self["d"] :][1:])
+                return f"{index}[:{later}].expand_as({self['x']})"
+            case "tokens":
+                return add([rng.choice([2, 8]), self.length], torch.int64, below=math.prod(shape[:-1]))
+            case "labels":
+                return add([math.prod(shape[:-1])], torch.int64, below=shape[-1])
             case "partner":
                 sizes = [rng.choice([1, size, size] if size > 1 else [1, 1, 2, 8]) for size in shape]
                 return add(
@@ -209,6 +221,9 @@ class Operands(dict):
             "keys": lambda: [*shape[:-2], self.length, shape[-1]],
             "scores": lambda: [shape[-2], self.length],
             "taps": lambda: [self.width, shape[1], *[self.window] * (len(shape) - 2)],
+            "spread": lambda: [shape[1], self.width, *[self.window] * (len(shape) - 2)],
             "depthwise": lambda: [shape[1], 1, 3, 3],
+            "grouped": lambda: [shape[1], 4, 3, 3],
+            "channel": lambda: [shape[1]],
         }
         return add(shapes[field](), self.x.dtype)

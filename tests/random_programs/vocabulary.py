@@ -27,6 +27,7 @@ FAMILIES = {
         "{x}.clone()", "{x}.unsqueeze(0).clone()", "{x}.flatten().clone()", "torch.cat([{x}, {y}], {d})",
         "{x}.flip({d})", "{x}.roll({k}, {d})", "{x}.roll(n, {d})", "{x}.tril({k})", "{x}[{to}{index}]",
         "{x}.index_select({d}, {index})", "{x}.gather({d}, {spots})", "{x}.repeat_interleave(2, {d})",
+        "F.embedding({tokens}, {x}.flatten(0, -2))", "torch.cat([-{x}[..., {j}:], {x}[..., :{j}]], -1)",
         "F.pad({x}, ({k}, 1))", "torch.stack([{x}, {y}], {d})", "torch.ones_like({x})",
     ]),
     "arithmetic": Family([
@@ -44,6 +45,7 @@ FAMILIES = {
     "kinks": Family([
         "{x}.abs()", "{x}.relu()", "{x}.maximum({y})", "{x}.clamp(min={k})", "{x}.amax({d}, keepdim=True)",
         "{x}.amin(({d}, {e}))", "F.max_pool2d({x}, {j})", "{x}.topk({j}, {d})[0].detach()",
+        "F.max_pool2d({x}, 3, {j}, 1, ceil_mode={k} > 0)",
     ], kinks=True),
     "jumps": Family([
         "{x} // 2", "{x} % 3", "{x} > {y}", "torch.where({x} > 0, {x}, {y})", "{x}.argmin({d})",
@@ -53,7 +55,8 @@ FAMILIES = {
     "sums": Family([
         "{x}.sum({d})", "{x}.sum(({d}, {e}), keepdim=True)", "{x}.sum()", "({x} * {partner}).sum({d})",
         "{x}.square().sum({d})", "{x}.cumsum({d})", "{x}.index_add({d}, {index}, {x}[{to}{index}])",
-        "{x}.scatter_add({d}, {spots}, {x})",
+        "{x}.scatter_add({d}, {spots}, {x})", "{x}.flatten(0, -2).sum(0)", "{x}.sum((0, {d}, -1))",
+        "{x}.scatter_add({d}, {rows}, {x})",
     ]),
     "norms": Family([
         "{x}.mean({d})", "{x}.var({d}, correction=0)", "{x}.softmax({d})", "{x}.log_softmax({d})",
@@ -63,12 +66,30 @@ FAMILIES = {
     ], rounds=True),
     "products": Family([
         "{x} @ {y}.mT", "{x} @ {matrix}", "{weight} @ {x}.mT", "{x} @ {row}", "{x} @ {keys}.mT",
+        "{x}.flatten(0, -2).T @ {x}.flatten(0, -2)", "torch.addmm({bias}, {x}, {matrix}, beta=n, alpha=0.5)",
         "F.linear({x}, {weight})", "F.linear({x}, {weight}, {bias})", "F.linear({x}, {square}, {row}) + {x}",
         "F.conv1d({x}, {taps}, {bias}, stride={j})", "F.conv2d({x}, {taps}, {bias}, stride={j} + 1)",
         "F.conv2d({x}, {depthwise}, padding=1, groups={x}.shape[1])",
     ]),
-    "winograd": Family([  # its transforms divide by 6 and 24
+    "windows": Family([
+        "F.conv2d({x}, {taps}, padding={j}, dilation=2)",
+        "F.conv2d({x}, {taps}, stride=(1, 2), padding=(0, {j}))",
+        "F.conv2d({x}, {depthwise}, {channel}, {j}, 1, groups={x}.shape[1]) * {channel}[:, None, None]",
+        "F.conv2d({x}, {grouped}, None, {j}, 1, groups={x}.shape[1] // 4)",
+        "F.conv_transpose2d({x}, {spread}, {bias}, 2, 1, 1)", "F.conv_transpose1d({x}, {spread}, stride={j})",
+        "F.conv3d({x}, {taps}, padding=1, stride={j})", "F.interpolate({x}, scale_factor=2)",
+        "F.pixel_shuffle({x}, 2)", "F.pad({x}, (1, {j}, 2, 0), 'reflect')",
+        "{x}.contiguous(memory_format=torch.channels_last)",
+    ]),
+    "image layers": Family([  # Winograd's transforms divide by 6 and 24
         "F.conv2d({x}, {taps}, padding=1)", "F.conv2d({x}, {taps}, {bias})",
+        "F.silu(F.conv2d({x}, {taps}, {bias}, padding='same'))",
+        "F.conv_transpose2d({x}, {spread}, padding=1)",
+        "F.batch_norm({x}, {channel}.detach(), {channel}.detach().abs(), {channel}, {channel}, eps=0.1)",
+        "F.group_norm({x}, 4, {channel}, {channel}, 0.1)", "F.adaptive_avg_pool2d({x}, {j})",
+        "F.avg_pool2d({x}, 3, 2, 1, count_include_pad=False)",
+        "F.interpolate({x}, scale_factor=2, mode='bilinear')",
+        "F.interpolate({x}, scale_factor=1.5, mode='bicubic', align_corners={j} > 1)",
     ], rounds=True),
     "layers": Family([
         "F.gelu(F.linear({x}, {weight}, {bias}))",
@@ -77,7 +98,10 @@ FAMILIES = {
         "F.scaled_dot_product_attention({x}, {keys}, {keys}, is_causal=True)",
         "F.scaled_dot_product_attention({x}, {keys}, {keys}, attn_mask={scores})",
         "F.scaled_dot_product_attention({x}, {keys}, {keys}, attn_mask={scores} > -1)",
+        "F.scaled_dot_product_attention({x}, {x}, {x}, is_causal=True, scale=s / 4)",
+        "F.scaled_dot_product_attention({x}, {keys}[:, :1], {keys}[:, :1], enable_gqa=True)",
         "({x} @ {keys}.mT / 8).softmax(-1) @ {keys}",
+        "F.cross_entropy({x}.flatten(0, -2), {labels}, ignore_index=1, label_smoothing={j} // 3 / 8)",
     ], rounds=True),
     "writes": Family([
         "{x}.add_({y})", "{x}.mul_({k})", "{x}.copy_({y})", "{x}.fill_({k})", "{x}.zero_()", "{x}.neg_()",
@@ -85,6 +109,10 @@ FAMILIES = {
         "{x}.index_put_(({index},), {x}.new_ones(()), accumulate=True)",
         "{x}.index_add_({d}, {index}, {x}.index_select({d}, {index}))",
     ], writes=True),
+    "updates": Family([
+        "{x}.lerp_({y}, s)", "{x}.mul_(1 - s).addcmul_({y}, {y}, value=s)",
+        "{x}.addcdiv_({y}, {y} * {y} + 1)", "torch._foreach_add_([{x}], [{y}], alpha=-s)",
+    ], writes=True, rounds=True),
     "masked writes": Family(["{x}.clamp_(max={k})", "{x}.masked_fill_({y} > 0, 1)"], writes=True, jumps=True),
     "shifts": Family([
         "{x}[{to}{j}:] = {x}[{to}:-{j}].clone()", "{x}[{to}:-{j}] = {x}[{to}{j}:].clone()",
@@ -100,7 +128,8 @@ THEMES = {
     "high rank": ["sums", "arithmetic", "views", "norms", "shifts"],
     "long axis": ["sums", "products", "norms", "kinks", "shifts", "arithmetic"],
     "sequences": ["products", "layers", "norms", "functions"],
-    "images": ["products", "winograd", "norms", "kinks", "arithmetic"],
+    "images": ["products", "windows", "windows", "image layers", "norms", "kinks", "arithmetic"],
+    "large": ["sums", "arithmetic", "functions", "moves", "views", "updates", "shifts", "norms", "kinks"],
 }
 
 CUTS = (

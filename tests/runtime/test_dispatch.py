@@ -160,9 +160,10 @@ def test_calls_leave_no_objects_behind(size):
     compiled(x)
     gc.disable()  # once jax is imported, a collection hides what jaxlib has queued
     try:
-        before = sys.getallocatedblocks()
-        for _ in range(2000):
-            compiled(x)
+        for _ in range(2):  # the first round fills Python's free lists
+            before = sys.getallocatedblocks()
+            for _ in range(2000):
+                compiled(x)
         assert sys.getallocatedblocks() - before < 1000
     finally:
         gc.enable()

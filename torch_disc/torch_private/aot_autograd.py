@@ -20,6 +20,7 @@ from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
 from torch._guards import TracingContext
+from torch._higher_order_ops import effects
 from torch._inductor.output_code import OutputCode
 from torch.compiler._cache import CacheArtifactManager
 
@@ -91,7 +92,7 @@ def trace(
     # DDP's graph splitter reads this to learn that AOTAutograd will answer the first call with fake tensors.
     counters["aot_autograd"]["total"] += 1
     # The lock keeps other backends from seeing the patches.
-    with compile_lock, _using(cache, module), _symbolic_floats(), axis_by_axis():
+    with compile_lock, _using(cache, module), _symbolic_floats(), _linalg_checks(), axis_by_axis():
         return aot_module_simplified(
             module,
             example_inputs,
@@ -148,6 +149,15 @@ def _symbolic_floats() -> contextlib.AbstractContextManager[Any]:
     AOTAutograd's own pass knows only a few ops, and for any other has Dynamo trace once per value.
     """
     return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
+
+
+@contextlib.contextmanager
+def _linalg_checks() -> Iterator[None]:
+    """Patch: torch 2.11 drops the check for a singular or indefinite matrix, since it has no result."""
+    with contextlib.ExitStack() as stack:
+        if effects._get_effect(op := torch.ops.aten._linalg_check_errors.default) is None:
+            stack.callback(effects._register_effectful_op(op, effects._EffectType.ORDERED).destroy)
+        yield
 
 
 def _keep_saved_tensors() -> None:

@@ -33,7 +33,7 @@ def test_gru_cell(biases):
 
     def both_ways(grad, x, hidden, of_input, of_hidden, *bias):
         result, workspace = fused_layers.gru_cell(x @ of_input.T, hidden @ of_hidden.T, hidden, *bias)
-        first, second, direct, *of_bias = fused_layers.gru_cell_backward(grad, workspace, bool(bias))
+        first, second, direct, *of_bias = fused_layers.gru_cell_backward(grad, workspace, biases > 0)
         gradients = [first @ of_input, second @ of_hidden + direct, first.T @ x, second.T @ hidden]
         return result, gradients + of_bias[: len(bias)]
 

@@ -6,15 +6,17 @@ import torch.nn.functional as F
 
 from support import assert_gradients_lowered, assert_lowered, assert_padded, joined
 
+aten = torch.ops.aten
+
 
 def losses(x, target, weight):
     weight, results = weight.detach(), []
-    for reduction in ("none", "mean", "sum"):
+    for number, reduction in enumerate(("none", "mean", "sum")):
         results += [
             F.nll_loss(x, target, weight, ignore_index=2, reduction=reduction),
             F.nll_loss(x[:, :, 0, 0], target[:, 0, 0], reduction=reduction),
             F.nll_loss(x[0, :, 0, 0], target[0, 0, 0], weight, reduction=reduction),
-            F.binary_cross_entropy(x[0, :, 0, 0].sigmoid(), weight, weight, reduction=reduction),
+            aten.binary_cross_entropy(x[0, :, 0, 0].sigmoid(), weight, weight, number),
         ]
     return results
 

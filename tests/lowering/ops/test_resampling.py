@@ -61,3 +61,34 @@ def test_linear_resizing_keeps_the_type_and_the_layout(dtype, dynamic):
 
     x = torch.randint(8, (2, 3, 5, 6, 14)).to(dtype).contiguous(memory_format=torch.channels_last_3d)
     assert assert_lowered(resize, x, dynamic=dynamic, rtol=1e-2, atol=1e-5).stride() == resize(x).stride()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_nearest_and_cubic_resizing(layout, dynamic):
+    def resize(x):
+        return [
+            F.interpolate(x, scale_factor=(2, 4)),
+            F.interpolate(x, scale_factor=(1, 2), mode="nearest-exact"),
+            F.interpolate(x, scale_factor=2.1),
+            F.interpolate(x[:, :, 0], scale_factor=2),
+            F.interpolate(x, scale_factor=(2, 0.7), mode="bicubic"),
+            F.interpolate(x, (9, 4), mode="bicubic", align_corners=True),
+        ]
+
+    x = torch.randn(2, 3, 11, 13).contiguous(memory_format=layout)
+    got = assert_lowered(resize, x, dynamic=dynamic, rtol=1e-5, atol=1e-5)
+    assert [y.stride() for y in got] == [y.stride() for y in resize(x)]
+    assert_gradients_lowered(joined(resize), x, dynamic=dynamic, rtol=1e-4, atol=1e-4)
+
+
+def test_a_scale_that_keeps_the_size_moves_no_pixel():
+    def resize(x):
+        return F.interpolate(x, scale_factor=(1.1, 1.5), mode="bilinear")
+
+    assert_gradients_lowered(resize, torch.randn(1, 2, 5, 6))
+
+
+def test_resizing_by_one_makes_a_copy():
+    x = torch.randn(1, 2, 3, 4)
+    assert assert_lowered(lambda x: F.interpolate(x, scale_factor=1), x).data_ptr() != x.data_ptr()

@@ -305,6 +305,7 @@ def test_a_copy_goes_on_from_the_present_state_by_itself(shipped, duplicate):
     assert_same(results[0], results[2])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch.export cannot trace a NaN argument")
 def test_a_fixed_number_is_compared_exactly(shipped):
     loaded, x = shipped(lambda x, zero, nan: x / zero, torch.ones(1), 0.0, float("nan")), torch.ones(1)
     assert loaded(x, 0.0, float("nan")) == float("inf")

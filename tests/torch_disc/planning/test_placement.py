@@ -118,6 +118,7 @@ class Broken(nn.Module):
         return x.cos()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo leaves such a module to eager")
 def test_a_module_stays_pinned_across_a_graph_break_and_its_twin_does_not(plans):
     pinned, free, x = annotate(Broken(), compiler="aten"), Broken(), torch.randn(4)
     with counting() as change:
