@@ -31,7 +31,7 @@ def _run_count(x: Value, y: Value) -> int:
 
 
 def _in_runs(x: Value, y: Value, runs: int) -> Value:
-    """As a batch of products, each over one run of the depth: the gradient of a narrow layer with many rows."""
+    """As a batch of products, each over one run of the depth."""
     y = hlo.assume_shape(y, (x.shape[1], y.shape[1]))
     factors = [hlo.as_stored(hlo.fill_padding(f, [0], 0)) for f in (hlo.transpose(x, (1, 0)), y)]
     depth = int(factors[0].shape[0])

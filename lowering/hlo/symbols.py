@@ -36,7 +36,9 @@ from torch_disc.lowering.hlo.elementwise import (
     sin,
     sqrt,
     tanh,
+    where,
 )
+from torch_disc.lowering.hlo.layout import barrier
 from torch_disc.lowering.hlo.operations import OPERATIONS
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes
 
@@ -52,7 +54,8 @@ def _floor_divide(x: Value, y: Value) -> Value:
 
 
 def _modulo(x: Value, y: Value) -> Value:
-    return remainder(remainder(x, y) + y, y)
+    rest = remainder(x, y)
+    return where(ne(rest, 0) & ne(rest < 0, y < 0), rest + y, rest)
 
 
 def _on_floats(function: Callable[..., Value], result: torch.dtype = torch.float64) -> Callable[..., Value]:
@@ -125,6 +128,9 @@ def _evaluate(b: Builder, expr: sympy.Basic) -> Value:
     operands = [evaluate(b, argument) for argument in expr.args]
     common = functools.reduce(torch.promote_types, (x.dtype for x in operands))
     operands = [x.to(common) for x in operands]
+    if common.is_floating_point or name == "IntTrueDiv":
+        # XLA would multiply by a reciprocal, or round a product and a sum once. `int(s / 0.1)` shows that.
+        operands = [x if part.is_Symbol else barrier(x) for x, part in zip(operands, expr.args, strict=True)]
     return (
         functools.reduce(_ASSOCIATIVE[name], operands)
         if name in _ASSOCIATIVE

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import assert_same, counting
-from torch_disc.torch_private.tensors import can_swap_memory
 from torch_disc.runtime.accelerators.cpu import XLA_TRAITS
+from torch_disc.torch_private.tensors import can_swap_memory
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 CONFIGS = {

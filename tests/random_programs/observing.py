@@ -47,11 +47,11 @@ class _Shaking(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
-        return (
-            results
-            if op.is_view or op is torch.ops.aten._unsafe_view.default
-            else tree_map_only(torch.Tensor, _shaken, results)
-        )
+        if not op.is_view and op is not torch.ops.aten._unsafe_view.default:
+            tree_map_only(
+                torch.Tensor, _shaken, args[0] if results is None else results
+            )  # as `_foreach_add_`
+        return results
 
 
 def _shaken(x):

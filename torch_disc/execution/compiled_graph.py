@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from torch_disc import events
 from torch_disc.counters import tally
-from torch_disc.errors import UnsupportedError
+from torch_disc.errors import DiscWarning, UnsupportedError
 from torch_disc.execution.codegen import python_function
 from torch_disc.execution.diverting import why_unreadable
 from torch_disc.execution.folded_weights import FoldedWeights
@@ -29,11 +30,16 @@ from torch_disc.planning.passes import Planning, rewrite
 from torch_disc.planning.placement import Decision, Site, account
 from torch_disc.runtime.accelerators import Accelerator
 from torch_disc.torch_private.tracing_state import guards_miss_replaced_data
+from torch_disc.torch_private.transforms import in_function_forward
 from torch_disc.warm_start.programs import structure
 
 log = logging.getLogger(__name__)
 
 _numbers = itertools.count()
+_NO_SECOND_DERIVATIVE = (
+    "A backward through compiled code has create_graph=True, but PyTorch cannot differentiate it again: "
+    "`backward` then raises, and `grad` and `hessian` may leave its terms out. Run that part uncompiled."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class CompiledGraph:
             if reason := why_unreadable([inputs[i] for i in self._suspects]):
                 self.divert(reason)
                 return self._in_aten(inputs)
+            if self.role == "backward" and in_function_forward():
+                warnings.warn(_NO_SECOND_DERIVATIVE, DiscWarning, stacklevel=1)
             if self.options.freeze and self.role == "inference" and self._parameters is None:
                 self._note_parameters(inputs)
             self._suspects = self._gradients

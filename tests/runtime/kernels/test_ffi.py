@@ -27,9 +27,9 @@ def test_the_layout_is_that_of_the_header_that_jaxlib_ships():
         "offsetof(XLA_FFI_Error_Create_Args, errc) == 24",
         "offsetof(XLA_FFI_Error_Destroy_Args, error) == 16",
     ]
-    source = '#include "xla/ffi/api/c_api.h"\n' + "".join(
-        f'static_assert({fact}, "{fact}");\n' for fact in facts
-    )
+    source = '#include "xla/ffi/api/c_api.h"\n'
+    source += "using XLA_FFI_Extension_Base = decltype(XLA_FFI_Metadata_Extension::extension_base);\n"
+    source += "".join(f'static_assert({fact}, "{fact}");\n' for fact in facts)
     command = [
         "c++",
         "-fsyntax-only",

@@ -1,10 +1,13 @@
 import itertools
 import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from kernel_support import HOST, assert_kernels, each_processor, needs_kernels, with_specials
+
+from support import assert_lowered
 
 pytestmark = needs_kernels
 
@@ -105,3 +108,13 @@ def test_more_results_than_a_call_has_buffers():
         return list(itertools.accumulate(range(140), lambda h, _: h.sigmoid(), initial=x @ w))
 
     assert_kernels(HOST, states, torch.rand(2, 8), torch.rand(8, 8), calls=["Product"])
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_deep_product_with_a_small_result_is_split(dtype, is_padded, lowered):
+    x, y = (torch.randint(-1, 2, (9001, width)).to(dtype) for width in (20, 33))
+    for factor in (x, y) if is_padded else ():
+        torch._dynamo.mark_dynamic(factor, 0)
+    assert_lowered(lambda x, y: x.T @ y, x, y, dynamic=None, rtol=0, atol=0)
+    assert re.search(r"custom_call.*-> tensor<\d+x20x33xf32>", lowered[0].stablehlo)

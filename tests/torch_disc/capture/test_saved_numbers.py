@@ -16,6 +16,9 @@ FORMULAS = {
     "two floats": lambda s, t: s * t - t,
     "absorbed": lambda s, t: s * 1e-20 + 1,
     "rounded": lambda s, t: int(s * 10) // 2,
+    "quotient": lambda s, t: int(s / 0.1),
+    "rounded twice": lambda s, t: math.floor(s * 10 - 7),
+    "remainder": lambda s, t: s % 1e9 + -s % 0.25,
 }
 
 

@@ -136,16 +136,6 @@ def test_a_strict_model_is_explained_with_the_plan_that_it_runs():
     assert not report.library_calls and "aten.sort" in report.regions[0].ops
 
 
-def test_a_diverted_call_is_explained():
-    def f(x):
-        return x.sin()
-
-    ad = torch.autograd.forward_ad
-    with ad.dual_level():
-        report = torch_disc.explain(f, ad.make_dual(torch.ones(3), torch.ones(3)))
-    assert "forward-mode" in report.regions[0].problem and not report.regions[0].executables
-
-
 def test_each_fusion_is_timed_and_traced_to_the_lines_of_today():
     source = "def f(x, total):\n    y = (x + 1).sin()\n    total.add_(1)\n    return y.sort().values"
     total = torch.zeros(2**19)

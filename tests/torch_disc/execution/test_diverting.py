@@ -1,5 +1,7 @@
 """A tensor that compiled code cannot serve sends the call to PyTorch, and says so."""
 
+import warnings
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -8,6 +10,9 @@ from torch.autograd.functional import jacobian
 
 import torch_disc
 from support import assert_same, compile_whole, counting
+
+DUALS_REACH_BACKENDS = torch.__version__ < "2.14"
+needs_duals = pytest.mark.skipif(not DUALS_REACH_BACKENDS, reason="Dynamo itself runs such a call in eager")
 
 
 def wave(x):
@@ -27,8 +32,9 @@ def test_a_tangent_survives_before_and_after_compiled_calls(requires_grad):
         for _ in range(2):
             assert_same(tangent(compiled, x), tangent(wave, x))
             assert_same(compiled(x * 1), wave(x))
-    assert change.diverted_calls == {"an input carries a forward-mode tangent": 2}
-    assert change.executions == 2
+    if DUALS_REACH_BACKENDS:
+        assert change.diverted_calls == {"an input carries a forward-mode tangent": 2}
+        assert change.executions == 2
 
 
 def test_a_dual_level_alone_diverts_nothing():
@@ -54,7 +60,16 @@ def test_a_vectorized_jacobian(strategy):
     want = jacobian(compiled, x)
     with counting() as change:
         assert_same(jacobian(compiled, x, vectorize=True, strategy=strategy), want)
-    assert change.diverted_calls.total() == 1
+    assert change.diverted_calls.total() == (strategy == "reverse-mode" or DUALS_REACH_BACKENDS)
+
+
+def test_a_second_derivative_is_warned_of():
+    compiled, x = compile_whole(wave), torch.randn(3, requires_grad=True)
+    with warnings.catch_warnings(action="error", category=torch_disc.DiscWarning):
+        torch.autograd.grad(compiled(x).sum(), x, retain_graph=True)
+    with pytest.warns(torch_disc.DiscWarning, match="create_graph"):
+        [gradient] = torch.autograd.grad(compiled(x).sum(), x, create_graph=True)
+    assert_same(gradient, x.cos() * x)
 
 
 def test_fake_tensors_get_fake_results():
@@ -70,12 +85,14 @@ def test_an_effect_token_is_no_reason():
     assert change.executions == 1
 
 
+@needs_duals
 def test_a_strict_function_refuses():
     with pytest.raises(torch_disc.UnsupportedError, match="forward-mode tangent"):
         tangent(compile_whole(wave), torch.randn(3))
 
 
+@needs_duals
 def test_explain_says_why():
     with forward_ad.dual_level():
         report = torch_disc.explain(wave, forward_ad.make_dual(torch.ones(3), torch.ones(3)))
-    assert "forward-mode tangent" in report.regions[0].problem
+    assert "forward-mode tangent" in report.regions[0].problem and not report.regions[0].executables
