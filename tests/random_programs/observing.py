@@ -1,6 +1,7 @@
 """Everything that a caller can see of a call, and how far rounding alone could move it."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from random_programs.program import NAMESPACE
 # Of a program that eager cannot run.
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, NameError, ArithmeticError)
 SHAKES = 3
+WINOGRAD_ROUNDINGS = 3  # docs/differences.md
 
 
 class Observation(NamedTuple):
@@ -48,16 +50,22 @@ class _Shaking(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
         if not op.is_view and op is not torch.ops.aten._unsafe_view.default:
-            tree_map_only(
-                torch.Tensor, _shaken, args[0] if results is None else results
-            )  # as `_foreach_add_`
+            shake = functools.partial(
+                _shaken, roundings=WINOGRAD_ROUNDINGS if _may_be_winograd(op, args) else 1
+            )
+            tree_map_only(torch.Tensor, shake, args[0] if results is None else results)  # as `_foreach_add_`
         return results
 
 
-def _shaken(x):
+def _may_be_winograd(op, args):
+    weight = {"convolution": 1, "convolution_backward": 2}.get(op.overloadpacket.__name__)
+    return weight and args[weight].dtype == torch.float32 and args[weight].shape[2:] == (3, 3)
+
+
+def _shaken(x, roundings):
     if x.is_floating_point() and x.numel():
         size = x.double().abs().nan_to_num(0, 0, 0)
-        x.copy_(x + torch.finfo(x.dtype).eps * torch.randn(x.shape) * (size + size.mean()))
+        x.copy_(x + roundings * torch.finfo(x.dtype).eps * torch.randn(x.shape) * (size + size.mean()))
     return x
 
 
