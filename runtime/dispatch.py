@@ -191,7 +191,7 @@ def _restorer(spec: TensorSpec, layout: Layout, clones: bool) -> Callable[[torch
 
     is_padded, is_placed = stored != shape, spec.memory != "device"
     small = size <= RESIZABLE_BYTES and not is_placed and (clones or is_padded)  # a link sees the padded size
-    if (stored, stored_strides, offset) == layout and list(spec.order) == sorted(spec.order):
+    if (stored, stored_strides, 0) == layout and list(spec.order) == sorted(spec.order):
         return torch.Tensor.clone if small else _unchanged
     if not small and not offset and length == elements and _same_addresses(shape, stored_strides, strides):
         # Set in place: a view would be tracked by autograd, and forbid later in-place ops.

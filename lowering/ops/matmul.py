@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms.products import matrix_product, widened_dot
+from torch_disc.lowering.forms.products import deep_product, widened_dot
 from torch_disc.lowering.hlo.builder import Reshaped, Value
 from torch_disc.lowering.ir.shapes import Scalar, is_static, numel
 from torch_disc.lowering.registry import lowers
@@ -33,7 +33,7 @@ def _scaled_sum(bias: Value, product: Value, beta: Scalar, alpha: Scalar) -> Val
 
 @lowers(aten.mm.default, aten.mm.dtype)
 def mm(x: Value, y: Value) -> Value:
-    return hlo.reshape(matrix_product(unflattened(x), y), (x.shape[0], y.shape[1]))
+    return hlo.reshape(deep_product(unflattened(x), y), (x.shape[0], y.shape[1]))
 
 
 @lowers(aten.addmm.default, aten.addmm.dtype)

@@ -67,3 +67,24 @@ def test_lazy_bits_on_results():
         return (z * 2).conj(), (z + 1).conj().imag, z.conj().clone(), z.conj()[1:] * 1, z.conj().flip(0)
 
     assert_lowered(function, torch.randn(5, dtype=torch.complex64))
+
+
+def test_a_contiguous_result_keeps_its_offset():
+    def function(x):
+        y = x.select_scatter(x.new_ones(()), 0, 0)
+        return y, y.as_strided((4,), (1,), 12) * 2
+
+    x = torch.arange(200.0)[10:110]
+    got, want = torch.compile(function, backend="disc")(x), function(x)
+    assert_same(got, want)
+    assert got[0].storage_offset() == want[0].storage_offset() == 10
+
+
+def test_as_strided_counts_from_the_storage_after_a_write():
+    def function(x):
+        x[0] = -1.0
+        return x[1:].as_strided((4,), (1,), 12) * 2
+
+    compiled = torch.compile(function, backend="disc")
+    for start in (10, 12):
+        assert_same(compiled(torch.arange(200.0)[start:][:99]), function(torch.arange(200.0)[start:][:99]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ UNFOLDS = ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
 
 def why_mistraced(module: fx.GraphModule) -> str | None:
     """About a graph that still has its writes. Without them, it would zero what no window covers."""
-    for node in module.graph.nodes:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    for node in itertools.chain.from_iterable(graph.nodes for graph in graphs):
         if (
             node.op != "placeholder"
             and node.target in UNFOLDS

@@ -136,7 +136,7 @@ class CompiledGraph:
         return [Accelerator.revision, *[accelerator.live_traits() for accelerator in self._accelerators]]
 
     def _make_plan(self) -> Plan:
-        planning = Planning(self.options, self.role == "backward", self._parameters)
+        planning = Planning(self.options, self.role, self._parameters)
         graph = rewrite(self.graph, planning, self.name)
         decisions = planning.decisions(graph)
         account(decisions, self.options)

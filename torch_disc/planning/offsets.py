@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, Var, map_leaves
-from torch_disc.lowering.ir.shapes import Size, is_static
+from torch_disc.lowering.ir.shapes import Dim, Size, is_static
 from torch_disc.planning.aliasing import Aliases
 
 aten = torch.ops.aten
@@ -42,10 +42,16 @@ def with_run_time_offsets(graph: Graph) -> Graph:
     if not readers:
         return graph
     aliases = Aliases(graph.nodes, _keeps_offset)
-    fixed = {x for x in graph.inputs if isinstance(x, Var) and x.type and is_static(x.type.offset)}
-    roots = fixed.intersection(aliases.base(node.args[0]) for node in readers)
-    variables = (var for var in (*roots, *aliases.producers) if var.type and aliases.base(var) in roots)
-    moved = {var: _moved(var, aliases.base(var)) for var in variables}
+    roots = {aliases.base(node.args[0]) for node in readers}
+    moved = {
+        x: _at(x, Size(sympy.Symbol(f"offset_of_{x.name}", integer=True, nonnegative=True)))
+        for x in graph.inputs
+        if x in roots and x.type and is_static(x.type.offset)
+    }
+    for node in filter(_keeps_offset, graph.nodes):
+        if node.inputs and node.inputs[0].type and aliases.base(node.inputs[0]) in roots:
+            source = moved.get(node.inputs[0], node.inputs[0])
+            moved.update({var: _at(var, _offset(node, var, source)) for var in node.outputs if var.type})
 
     def rename(tree: Any) -> Any:
         return map_leaves(lambda x: moved.get(x, x) if isinstance(x, Var) else x, tree)
@@ -59,7 +65,13 @@ def with_run_time_offsets(graph: Graph) -> Graph:
     return Graph(rename(graph.inputs), nodes, rename(graph.outputs), graph.constants)
 
 
-def _moved(var: Var, root: Var) -> Var:
-    shift = Size(sympy.Symbol(f"offset_of_{root.name}", integer=True, nonnegative=True)) - root.tensor.offset
-    shift = shift * root.tensor.dtype.itemsize // var.tensor.dtype.itemsize
-    return Var(var.name, dataclasses.replace(var.tensor, offset=var.tensor.offset + shift))
+def _offset(node: Node, var: Var, source: Var) -> Dim:
+    """Of one of the node's results, given its first operand at its run-time place."""
+    if not node.is_view:
+        return source.tensor.offset  # though it may be traced as 0
+    shift = source.tensor.offset - node.inputs[0].tensor.offset
+    return var.tensor.offset + shift * source.tensor.dtype.itemsize // var.tensor.dtype.itemsize
+
+
+def _at(var: Var, offset: Dim) -> Var:
+    return Var(var.name, dataclasses.replace(var.tensor, offset=offset))

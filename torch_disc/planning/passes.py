@@ -10,6 +10,7 @@ import torch
 from torch_disc import events
 from torch_disc.lowering.ir.graph import Graph, Node, Var
 from torch_disc.options import Options
+from torch_disc.planning.host_numbers import with_host_numbers
 from torch_disc.planning.integer_products import with_signed_products
 from torch_disc.planning.mutation.in_place import with_writes_in_aten
 from torch_disc.planning.mutation.in_region import row_writes, with_writes_in_region
@@ -26,19 +27,23 @@ class Planning:
     """What the passes know about one graph, and what they leave besides the next graph."""
 
     options: Options
-    backward: bool
+    role: str  # inference, forward or backward
     parameters: Collection[Var] | None = None  # the inputs to fold, if the user asked for it
     folding: Graph | None = None  # from weights to the inputs that `fold_weights` has added
     _decisions: dict[Graph, dict[Node, Decision]] = field(default_factory=dict)
 
     def decisions(self, graph: Graph) -> dict[Node, Decision]:
         if graph not in self._decisions:
-            self._decisions[graph] = place(graph, self.options, self.backward)
+            self._decisions[graph] = place(graph, self.options, self.role == "backward")
         return self._decisions[graph]
 
 
 def sign_products(graph: Graph, planning: Planning) -> Graph:
     return with_signed_products(graph)
+
+
+def compute_numbers(graph: Graph, planning: Planning) -> Graph:
+    return with_host_numbers(graph)
 
 
 def fold_weights(graph: Graph, planning: Planning) -> Graph:
@@ -48,7 +53,7 @@ def fold_weights(graph: Graph, planning: Planning) -> Graph:
 
 
 def add_transfers(graph: Graph, planning: Planning) -> Graph:
-    return graph if planning.backward else with_transfers(graph)
+    return graph if planning.role == "backward" else with_transfers(graph)
 
 
 def pass_offsets(graph: Graph, planning: Planning) -> Graph:
@@ -66,11 +71,12 @@ def write_in_region(graph: Graph, planning: Planning) -> Graph:
 
 
 def write_in_aten(graph: Graph, planning: Planning) -> Graph:
-    return with_writes_in_aten(graph)
+    return with_writes_in_aten(graph, saves=planning.role == "forward")
 
 
 PASSES = (
     sign_products,
+    compute_numbers,
     fold_weights,
     add_transfers,
     pass_offsets,

@@ -62,7 +62,7 @@ def _along(weights: torch.Tensor, axis: int, x: torch.Tensor) -> torch.Tensor:
 
 
 def _linear(x: torch.Tensor, sizes: Sequence[int], align_corners: bool, scales: Scales) -> torch.Tensor:
-    """The same arithmetic in the same order."""
+    """Eager's weighted sum, which keeps an infinity. PyTorch's decomposition subtracts neighbours."""
     if not _is_ours(x):
         return _linear_by_corners(x, sizes, align_corners, scales)
     result = _widened(x)
@@ -73,7 +73,8 @@ def _linear(x: torch.Tensor, sizes: Sequence[int], align_corners: bool, scales: 
         places = _sources(result, axis, new, align_corners, scale).clamp(min=0.0)
         before = places.to(torch.int64)
         left, right = _take(result, axis, before), _take(result, axis, before + 1)
-        result = left + (right - left) * _along((places - before).clamp(0.0, 1.0), axis, x)
+        share = _along((places - before).clamp(0.0, 1.0), axis, x)
+        result = left * (1 - share) + right * share
     return _like(result, x)
 
 

@@ -23,6 +23,12 @@ WIDEST_BLOCK = 2048  # and where they lie side by side
 TOGETHER = 4  # lines of the weight
 AHEAD = 4096  # bytes of the weight that are on their way from memory
 MOST_VECTORS = 4  # of a line, in one turn of the loop
+HALVES = ("bfloat16", "float16")
+
+
+def _is_half(product: Product) -> bool:
+    last = product.x.terms[-1]
+    return product.is_bfloat16 or getattr(last, "dtype", getattr(last, "op", "")) in HALVES
 
 
 def fits(product: Product) -> bool:
@@ -36,7 +42,7 @@ def write(k: Kernel, product: Product) -> None:
 class _Weight:
     """A weight along the depth, as an inner term times a scale that is the same within a run of columns."""
 
-    def __init__(self, factor: Factor) -> None:
+    def __init__(self, factor: Factor, is_half: bool) -> None:
         self.terms: Sequence[Term] = factor.terms
         accesses = [term for term in factor.terms if isinstance(term, Access)]
         sizes = (access.columns[-1].size for access in accesses if len(access.columns) > 1)
@@ -48,17 +54,15 @@ class _Weight:
         self.inner = len(factor.terms) - 1
         self.scale: int | None = None
         if all(term.dtype in ("int8", "uint8") for term in accesses if self.varies[factor.terms.index(term)]):
-            self._factor_out()
+            self._factor_out(is_half)
 
-    def _factor_out(self) -> None:
-        """Rounding each dequantized element to a half type would take longer than all the rest."""
+    def _factor_out(self, is_half: bool) -> None:
+        """Rounding each dequantized element would take longer than all the rest. A half product skips it."""
         terms = self.terms
 
         def unrounded(number: int) -> int:
             term = terms[number]
-            return (
-                term.operands[0] if isinstance(term, Apply) and term.op in ("bfloat16", "float16") else number
-            )
+            return term.operands[0] if is_half and isinstance(term, Apply) and term.op in HALVES else number
 
         last = terms[unrounded(self.inner)]
         if isinstance(last, Apply) and last.op == "multiply":
@@ -128,7 +132,7 @@ class Thin:
     def dots(self, factor: Factor, batch: Int, first: Val, count: Val, sums: list[Val]) -> None:
         k, source, depth = self.k, Batch(self.k, factor.terms, batch), self.product.depth
         together = min(TOGETHER, k.processor.registers // 2 // len(self.rows))
-        weight, access = _Weight(factor), parts.bulk(factor)
+        weight, access = _Weight(factor, _is_half(self.product)), parts.bulk(factor)
         item = ITEM_BYTES[access.dtype] * k.number(access.columns[0].stride) if access else 4
         span = math.gcd(weight.run, min(max(CACHE_LINE // item, k.lanes), MOST_VECTORS * k.lanes))
         whole = depth // span * span

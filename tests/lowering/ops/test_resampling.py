@@ -89,6 +89,12 @@ def test_a_scale_that_keeps_the_size_moves_no_pixel():
     assert_gradients_lowered(resize, torch.randn(1, 2, 5, 6))
 
 
+def test_linear_resizing_keeps_an_infinity():
+    x = torch.ones(1, 1, 8, 8)
+    x[0, 0, 4, 4] = -torch.inf
+    assert assert_lowered(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), x).isinf().sum() == 16
+
+
 def test_resizing_by_one_makes_a_copy():
     x = torch.randn(1, 2, 3, 4)
     assert assert_lowered(lambda x: F.interpolate(x, scale_factor=1), x).data_ptr() != x.data_ptr()

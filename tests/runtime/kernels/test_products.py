@@ -118,3 +118,15 @@ def test_a_deep_product_with_a_small_result_is_split(dtype, is_padded, lowered):
         torch._dynamo.mark_dynamic(factor, 0)
     assert_lowered(lambda x, y: x.T @ y, x, y, dynamic=None, rtol=0, atol=0)
     assert re.search(r"custom_call.*-> tensor<\d+x20x33xf32>", lowered[0].stablehlo)
+    assert len(lowered[0].kernels) == 1, "the few rows that are left over need none"
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_float32_product_keeps_its_weights_rounding(rows):
+    weight, scale = torch.randint(-127, 128, (256, 512), dtype=torch.int8), torch.rand(256, 1) / 100
+    assert_lowered(
+        lambda x, weight, scale: x @ (weight.float() * scale).bfloat16().float().T,
+        *(torch.randn(rows, 512), weight, scale),
+        rtol=1e-5,
+        atol=1e-4,
+    )

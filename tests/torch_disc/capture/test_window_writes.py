@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import torch_disc
 from support import assert_lowered, assert_same, compile_whole, counting
@@ -26,6 +27,12 @@ def test_elements_outside_the_windows_are_kept(statement, size, step, dynamic):
     with counting() as change:
         assert_same(torch.compile(write, backend="disc", dynamic=dynamic)(x), write(x))
     assert "unfold" in "".join(change.diverted_calls)
+
+
+def test_a_write_inside_a_checkpoint():
+    write, x = writing("w.mul_(3)", 2, 3), torch.randn(3, 7, requires_grad=True)
+    compiled = torch.compile(lambda x: checkpoint(write, x, use_reentrant=False), backend="disc")
+    assert_same(compiled(x), write(x))
 
 
 def test_windows_that_cover_everything_are_compiled():

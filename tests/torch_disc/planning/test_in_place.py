@@ -103,3 +103,28 @@ def two_writes(cache, index):
 def test_a_failed_check_leaves_a_large_input_whole(function):
     cache = torch.randint(9, (4, 128, 128)).float()
     assert_same_error(function, (cache, torch.tensor([0, 3])), (cache, torch.tensor([0, 4])))
+
+
+def test_what_the_backward_reads_is_never_the_input_itself():
+    def step(weight, bank, index):
+        bank[index] = 3.0
+        return (weight * (bank + 1)).sum()
+
+    def gradient(step):
+        weight, bank = torch.ones(512, 128, requires_grad=True), torch.ones(512, 128)
+        loss = sum(step(weight, bank, torch.tensor([i, i + 2])) for i in range(2))
+        bank.data.zero_()
+        return torch.autograd.grad(loss, weight)
+
+    assert_same(gradient(compile_whole(step)), gradient(step))
+
+
+def test_as_strided_sees_beside_a_written_input():
+    def peek(x):
+        x[0] = -1.0
+        return x.as_strided((16,), (1,)) * 2
+
+    got, want = (
+        f(torch.arange(1.0, 65).reshape(8, 8)[:, :4]) for f in (torch.compile(peek, backend="disc"), peek)
+    )
+    assert_same(got, want)

@@ -14,6 +14,7 @@ import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.ir.shapes import numel
+from torch_disc.planning.aliasing import Aliases
 from torch_disc.planning.mutation.partial_writes import INDEXED, VIEW_OF_SCATTER, partial_writes
 from torch_disc.torch_private.operators import OpOverload, schema
 
@@ -84,10 +85,20 @@ def are_large(*write_backs: Node) -> bool:
     return not isinstance(size, int) or size >= MIN_BYTES
 
 
-def with_writes_in_aten(graph: Graph) -> Graph:
-    """The write-back stays: copying a tensor onto itself does nothing."""
-    writes = partial_writes(graph)
-    updates = {node for write_back, chain in writes.items() if are_large(write_back) for node in chain}
+def with_writes_in_aten(graph: Graph, saves: bool) -> Graph:
+    """The write-back stays: copying a tensor onto itself does nothing.
+
+    saves: a backward reads the outputs, so none may become the input, which can change before that.
+    """
+    aliases, saved = Aliases(graph.nodes), set(leaves(graph.outputs, Var) if saves else ())
+
+    def is_in_place(write_back: Node) -> bool:
+        views = aliases.with_views(write_back.args[1])
+        # `as_strided` may look beside the input's elements, where a copy has nothing.
+        reads_memory = any(user.reads_layout for view in views for user in aliases.users[view])
+        return (reads_memory or are_large(write_back)) and saved.isdisjoint(views)
+
+    updates = {node for last, chain in partial_writes(graph).items() if is_in_place(last) for node in chain}
     if not updates:
         return graph
     nodes, may_fail = [], False

@@ -1,0 +1,41 @@
+"""Arithmetic on numbers that change is Python's own."""
+
+import pytest
+import torch
+
+from support import assert_same, compile_whole, counting
+
+FORMULAS = {
+    "capped power": lambda n: min(2**n, 1000),
+    "congruence": lambda n: (n * 6364136223846793005 + 1) % 1000,
+    "wide modulus": lambda n: (n * 12345 + 1) % 2**64,
+    "share": lambda n: n / 7 % 0.25,
+}
+
+
+@pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
+def test_integers_do_not_wrap(formula):
+    def function(x, n):
+        return x.sin() * formula(n) + x.cos().clamp(max=formula(n + 1))
+
+    compiled, x = compile_whole(function, dynamic=True), torch.randn(3, dtype=torch.float64)
+    with counting() as change:
+        for n in (3, 20, 63, 64, 70):
+            assert_same(compiled(x, n), function(x, n))
+    assert change.executions == 5 and not change.fallback_ops
+
+
+def test_a_division_by_zero_raises():
+    compiled, x = compile_whole(lambda x, n: x * (100 // (n - 3)), dynamic=True), torch.ones(3)
+    assert_same(compiled(x, 5), x * 50)
+    with pytest.raises(ZeroDivisionError):
+        compiled(x, 3)
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_number_that_is_read_from_a_result():
+    def function(x):
+        return x * ((x.sum().long().item() * 2**62) % 1000)
+
+    x = torch.ones(7)
+    assert_same(compile_whole(function)(x), function(x))
