@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import sympy
 import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Builder, Value
 from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.graph import Graph, Node, TensorType, leaves, map_leaves
-from torch_disc.lowering.ir.shapes import Size
+from torch_disc.lowering.ir.shapes import Size, is_whole
 from torch_disc.specs import Capabilities
 from torch_disc.torch_private.operators import OpOverload
 from torch_disc.torch_private.references import promoted_dtype
@@ -152,7 +153,7 @@ def common_dtype(operands: list[Any]) -> torch.dtype:
         if isinstance(x, Value):
             return torch.empty((1,) * min(x.rank, 1), dtype=x.dtype, device="meta")
         if isinstance(x, Size):
-            return 1 if x.expr.is_integer else 1.0 if x.expr.is_real else True
+            return True if not isinstance(x.expr, sympy.Expr) else 1 if is_whole(x.expr) else 1.0
         return x
 
     return promoted_dtype(list(map(stand_in, operands)))

@@ -132,6 +132,19 @@ def is_static(*numbers: object) -> bool:
     return not any(isinstance(n, Size) for n in numbers)
 
 
+def is_whole(expr: sympy.Basic) -> bool:
+    """Whether Python would compute an int. By sympy's word, `%` always would, and `&` never."""
+    name = type(expr).__name__
+    if expr.is_Atom:
+        return bool(expr.is_integer)
+    if name.endswith(("ToInt", "floor", "ceiling")) or name.startswith("BitwiseFn"):
+        return True
+    if name.endswith(("ToFloat", "TrueDiv", "FloatPow", "RoundDecimal")) or name.startswith("OpaqueUnaryFn"):
+        return False
+    parts = [pair.expr for pair in expr.args] if isinstance(expr, sympy.Piecewise) else expr.args
+    return all(is_whole(part) for part in parts if isinstance(part, sympy.Expr))
+
+
 def smaller(a: Dim, b: Dim) -> Dim:
     return min(a, b) if is_static(a, b) else _apply(functions.Min, a, b)
 

@@ -14,6 +14,7 @@ from torch_disc.runtime.kernels.code import FLOAT, Int, Val, ceil_div, round_up
 from torch_disc.runtime.kernels.formulas import OPERATIONS, Batch, Line, Vector
 from torch_disc.runtime.kernels.kernel import Kernel
 
+RUN = 64  # vectors that are summed from zero, which bounds the error of a long line
 TASK_ELEMENTS = 4096
 
 
@@ -78,6 +79,8 @@ class _Passes:
         totals = {i: k.variable(k.floats(REDUCTIONS[term.op], lanes)) for i, term in reductions.items()}
         if not (stores or totals or keep):
             return
+        is_long = self.columns > RUN * lanes
+        earlier = {i: k.variable(totals[i].value) for i, t in reductions.items() if t.op == "add" and is_long}
         for column, ragged in vectors.runs(k, self.columns, self.columns, lanes):
             vector = self.vector(column, ragged, lanes)
             for i, term in reductions.items():
@@ -88,6 +91,12 @@ class _Passes:
             for i, at in keep.items():
                 k.store(at + column * 4, vector[i])
             vector.store(stores)
+            if earlier and not ragged:
+                with k.when((k.index(column + lanes) % (RUN * lanes)).eq(0)):
+                    for i, runs in earlier.items():
+                        runs.value, totals[i].value = runs.value + totals[i].value, k.floats(0, lanes)
+        for i, runs in earlier.items():
+            totals[i].value += runs.value
         self.kept.update(keep)
         self.scalars.update(
             {i: vectors.folded(k, totals[i].value, self.combination(t)) for i, t in reductions.items()}

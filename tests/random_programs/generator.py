@@ -24,7 +24,7 @@ KERNEL_ELEMENTS = 60_000  # most kernels that are no product start at 2^16 or 2^
 def generate(seed):
     rng = random.Random(seed)
     theme = rng.choices(list(THEMES), [3, 2, 2, 3, 2, 2])[0]
-    trains, changes = rng.random() < 0.3, rng.choices([None, "sizes", "numbers"], [16, 2, 1])[0]
+    trains, changes = rng.random() < 0.3, rng.choices([None, "sizes", "numbers"], [14, 4, 1])[0]
     shape = _first_shape(rng, theme, padded=changes == "sizes")
     draft = Draft(rng, theme, trains, favors_numbers=changes == "numbers")
     draft.add_input(shape, draft.dtype())
@@ -75,7 +75,9 @@ def _calls(rng, changes, shape):
         return Call(), Call(s=0.7, n=3), Call(s=0.45, n=1)
     if changes == "sizes":
         size = rng.choice([size for size in shape if size >= 5] or shape)
-        return Call(), Call((size, rng.choice([size + 1, size + 2, max(size - 1, 2), size * 3 // 2])), 0.7, 3)
+        full = 1 << size.bit_length()  # it fills its bucket, so no padding hides a missing row
+        others = [size + 1, size + 2, max(size - 1, 2), size * 3 // 2, full, full]
+        return Call(), Call((size, rng.choice(others)), 0.7, 3)
     return (Call(),)
 
 

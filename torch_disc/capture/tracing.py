@@ -13,6 +13,7 @@ from torch import fx
 from torch_disc.capture.saved_functions import Keeper, SavedFunction
 from torch_disc.capture.saved_layouts import save_channels_last
 from torch_disc.capture.saved_numbers import save_symbols
+from torch_disc.capture.statistics import widen_statistics
 from torch_disc.capture.unread_operands import drop_running_statistics
 from torch_disc.capture.window_writes import refuse_mistraced, why_mistraced
 from torch_disc.counters import count
@@ -93,6 +94,7 @@ def _can_call_bare(code: Code, module: fx.GraphModule, inputs: Sequence[Any]) ->
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     share_seeds(joint)
     drop_running_statistics(joint)
+    widen_statistics(joint)
     forward, backward = min_cut(joint, *args, **kwargs)
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
     save_symbols(forward, backward)

@@ -54,7 +54,7 @@ class Model:
         self.capabilities = _portable_capabilities(self.accelerator)
         self._refuse_unsupported()
         self.arguments = self._add_arguments(trace.examples)
-        self.dimensions = Dimensions(program, self.leaves, trace.dynamic_shapes)
+        self.dimensions = Dimensions(trace, self.nodes, self.leaves)
         self.conditions = self.dimensions.conditions(asserted)
         self.result = self._add_outputs()
         self._add_weights()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +17,9 @@ from torch_disc.capture.window_writes import refuse_mistraced
 from torch_disc.errors import ConfigurationError, UnsupportedError
 from torch_disc.exporting.formulas import evaluate
 from torch_disc.exporting.manifest import Symbol
+from torch_disc.exporting.small_sizes import least_size
 from torch_disc.lowering.frontend.generator import share_seeds
-from torch_disc.lowering.ir.graph import Var
+from torch_disc.lowering.ir.graph import Node, Var
 from torch_disc.lowering.ir.shapes import Size, symbols_of, to_sympy
 from torch_disc.lowering.tables import decompositions
 from torch_disc.runtime.formats.envelope import FormatError
@@ -112,15 +114,14 @@ def formula(number: Any) -> str:
 class Dimensions:
     """The symbols in a trace's arguments. `arguments` pairs each Var or Size with its example."""
 
-    def __init__(
-        self, program: ExportedProgram, arguments: Sequence[tuple[Any, Any]], requested: Any
-    ) -> None:
+    def __init__(self, trace: Trace, nodes: Sequence[Node], arguments: Sequence[tuple[Any, Any]]) -> None:
+        program = trace.program
         fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         sizes = [n for x in fakes for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
         self._shapes: Any = next((n.node.shape_env for n in sizes if isinstance(n, torch.SymInt)), None)
         self._ranges = program.range_constraints
         # Tracing takes every size to be 2 or more. As in torch.export, 0 and 1 pass unless a Dim says no.
-        roots = (getattr(dim, "root", dim) for dim in pytree.tree_leaves(requested))
+        roots = (getattr(dim, "root", dim) for dim in pytree.tree_leaves(trace.dynamic_shapes))
         self._two_is_meant = any(getattr(dim, "min", None) == 2 for dim in roots)
 
         self.symbols: dict[sympy.Symbol, Symbol] = {}
@@ -138,6 +139,11 @@ class Dimensions:
             raise UnsupportedError(
                 f"Cannot export: no argument's size tells the value of {unknown.pop()}. Make it static."
             )
+        examples = {symbol: found.example for symbol, found in self.symbols.items()}
+        for symbol, found in self.symbols.items():
+            if found.low in (0, 1):
+                low = max(found.low, least_size(nodes, symbol, examples))
+                self.symbols[symbol] = dataclasses.replace(found, low=low)
 
     def _range(self, symbol: sympy.Symbol, axis: int | None) -> tuple[int | None, int | None]:
         bounds = self._ranges.get(symbol) or self._shapes.var_to_range[symbol]

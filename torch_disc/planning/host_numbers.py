@@ -6,6 +6,7 @@ Its integers never wrap, as in `min(2**step, 1000)`, and its division by zero ra
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ import sympy
 import torch
 
 from torch_disc.lowering.ir.graph import Graph, Node, map_leaves
-from torch_disc.lowering.ir.shapes import Size, substitute
+from torch_disc.lowering.ir.shapes import Size, is_whole, substitute
 from torch_disc.torch_private.operators import OpOverload, schema
+from torch_disc.torch_private.symbolic import functions
 
 
 def host_number(value: int | float) -> int | float:
@@ -25,13 +27,13 @@ def host_number(value: int | float) -> int | float:
 def with_host_numbers(graph: Graph) -> Graph:
     symbols: dict[sympy.Basic, sympy.Symbol] = {}
 
-    def named(value: Any) -> Any:
-        if not isinstance(value, Size) or not _is_arithmetic(value.expr, graph):
+    def named(is_operand: bool, value: Any) -> Any:
+        if not isinstance(value, Size) or not _is_for_python(value.expr, is_operand, graph):
             return value
-        kind = {"integer" if _is_integer(value.expr) else "real": True}
+        kind = {"integer" if is_whole(value.expr) else "real": True}
         return Size(symbols.setdefault(value.expr, sympy.Symbol(f"host_number{len(symbols)}", **kind)))
 
-    nodes = [_with_operands(node, named) for node in graph.nodes]
+    nodes = [_with_numbers(node, named) for node in graph.nodes]
     if not symbols:
         return graph
     traced = graph.nodes[0].hints
@@ -43,18 +45,16 @@ def with_host_numbers(graph: Graph) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(dataclasses.replace(node, hints=hints) for node in nodes))
 
 
-def _with_operands(node: Node, change: Callable[[Any], Any]) -> Node:
-    """Sizes and places keep their formulas, from which the rules tell what fits."""
+def _with_numbers(node: Node, change: Callable[[bool, Any], Any]) -> Node:
+    """`change` is told whether a number is an operand, or else a size or a place."""
     if not isinstance(node.op, OpOverload) or node.name == "aten.arange" or not node.outputs:
         return node
-    parameters = schema(node.op).arguments
-    operands = {p.name for p in parameters if not isinstance(_innermost(p.type), torch.IntType)}
-    args = [
-        map_leaves(change, x) if p.name in operands else x
-        for p, x in zip(parameters, node.args, strict=False)
-    ]
-    kwargs = {name: map_leaves(change, x) if name in operands else x for name, x in node.kwargs.items()}
-    return dataclasses.replace(node, args=tuple(args), kwargs=kwargs)
+    changes = {
+        parameter.name: functools.partial(change, not isinstance(_innermost(parameter.type), torch.IntType))
+        for parameter in schema(node.op).arguments
+    }
+    kwargs = {name: map_leaves(changes[name], x) for name, x in node.kwargs.items()}
+    return dataclasses.replace(node, args=tuple(map(map_leaves, changes.values(), node.args)), kwargs=kwargs)
 
 
 def _innermost(kind: Any) -> Any:
@@ -63,15 +63,15 @@ def _innermost(kind: Any) -> Any:
     )
 
 
-def _is_arithmetic(expr: sympy.Basic, graph: Graph) -> bool:
-    """A function of sizes alone is left, since an exact executable folds it."""
-    return isinstance(expr, sympy.Expr) and not expr.is_Atom and not expr.free_symbols <= graph.shape_symbols
-
-
-def _is_integer(expr: sympy.Basic) -> bool:
-    """PyTorch's `%` claims to be one whatever its operands."""
-    parts = (part for part in expr.args if isinstance(part, sympy.Expr))
-    return type(expr).__name__.endswith("ToInt") or (bool(expr.is_integer) and all(map(_is_integer, parts)))
+def _is_for_python(expr: sympy.Basic, is_operand: bool, graph: Graph) -> bool:
+    """An exact executable folds a function of sizes, and rules tell from a place's formula what fits."""
+    if not isinstance(expr, sympy.Expr) or expr.is_Atom:
+        return False
+    is_of_sizes = expr.free_symbols <= graph.shape_symbols
+    may_wrap = expr.has(functions.PowByNatural) or any(abs(n) >= 1 << 31 for n in expr.atoms(sympy.Integer))
+    if is_operand:
+        return may_wrap or not is_of_sizes
+    return may_wrap and not is_of_sizes and expr.free_symbols.isdisjoint(graph.own_symbols)
 
 
 def _hint(expr: sympy.Basic, hints: Mapping[sympy.Symbol, Any]) -> Any:

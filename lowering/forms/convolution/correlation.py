@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from torch_disc.lowering import hlo
@@ -88,7 +89,9 @@ def input_gradient(grad: Value, kernel: Value, window: Window, groups: int, leng
         if groups > 1 and kernel.shape[1] == 1:
             return correlate(_spread(grad, window.stride), kernel, back, groups)
     if not is_static(*lengths):
-        return correlate(_spread(grad, window.stride), kernel, back, groups)
+        # Padded here: `Window.padding` does not allow for last rows that no window reached.
+        whole = back.padded(_spread(grad, window.stride), 0)
+        return correlate(whole, kernel, dataclasses.replace(back, before=(0,) * window.rank), groups)
     return direct.native(as_factor(grad), as_factor(kernel), back, groups, window.stride)
 
 

@@ -99,3 +99,10 @@ def test_other_types_and_channels_last(dtype):
     x = torch.randn(2, 3, 9, 9, dtype=dtype).contiguous(memory_format=torch.channels_last)
     model = network().to(dtype)
     assert assert_lowered(model, x, rtol=0.02, atol=0.02).stride() == model(x).stride()
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (7, 4, 3)])
+def test_the_last_row_gets_its_gradient_in_a_full_bucket(size, stride, padding):
+    x, weight = torch.randn(2, 3, 32, 32).double(), torch.randn(4, 3, size, size).double()
+    torch._dynamo.mark_static(weight)
+    assert_gradients_lowered(lambda x: F.conv2d(x, weight, None, stride, padding), x, dynamic=True)

@@ -103,3 +103,8 @@ def test_histograms(dynamic):
     x, experts = torch.randn(301), torch.randint(8, (50,))
     assert_lowered(count, x, experts, dynamic=dynamic)
     assert_same_error(count, (x, experts), (x / 0, experts))
+
+
+@pytest.mark.parametrize("length", [1 << 18, 100_003])
+def test_a_long_line_keeps_its_digits(length):
+    assert_lowered(lambda x: x.sum(1), torch.full((2, length), 0.7), rtol=5e-6, atol=0)

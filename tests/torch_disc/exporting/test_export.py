@@ -305,7 +305,7 @@ def test_a_copy_goes_on_from_the_present_state_by_itself(shipped, duplicate):
     assert_same(results[0], results[2])
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch.export cannot trace a NaN argument")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.export cannot trace a NaN argument")
 def test_a_fixed_number_is_compared_exactly(shipped):
     loaded, x = shipped(lambda x, zero, nan: x / zero, torch.ones(1), 0.0, float("nan")), torch.ones(1)
     assert loaded(x, 0.0, float("nan")) == float("inf")
@@ -410,3 +410,20 @@ def test_bad_arguments(tmp_path, language):
     ]:
         with pytest.raises(ConfigurationError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("function", "least"),
+    [
+        (lambda x: x[-2:].mean(0), 2),
+        (lambda x: x[1] + 1, 2),
+        (lambda x: x.sum(1).squeeze(), 2),
+        (lambda x: x[-1] * 2, 1),
+    ],
+)
+def test_a_size_too_small_for_the_traced_shapes_is_refused(shipped, function, least):
+    loaded = shipped(function, torch.randn(5, 8), dynamic_shapes=({0: torch.export.Dim("n", max=8)},))
+    x = torch.randn(least, 8)
+    assert_same(loaded(x), function(x))
+    with pytest.raises(ValueError, match=f"at least {least}"):
+        loaded(x[1:])

@@ -1,5 +1,7 @@
 """Arithmetic on numbers that change is Python's own."""
 
+import math
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ FORMULAS = {
     "capped power": lambda n: min(2**n, 1000),
     "congruence": lambda n: (n * 6364136223846793005 + 1) % 1000,
     "wide modulus": lambda n: (n * 12345 + 1) % 2**64,
+    "bits": lambda n: (n * 7 & 5) + (n | 1),
     "share": lambda n: n / 7 % 0.25,
 }
 
@@ -23,6 +26,32 @@ def test_integers_do_not_wrap(formula):
         for n in (3, 20, 63, 64, 70):
             assert_same(compiled(x, n), function(x, n))
     assert change.executions == 5 and not change.fallback_ops
+
+
+def test_formulas_keep_their_kind():
+    def function(ids, n):
+        places = torch.arange(size := ids.shape[0])
+        return (
+            ids % (n | 1),
+            ids ^ (n * 2**50 + 1 & 2**62 - 1),
+            places < math.sqrt(size),
+            places < size / 4 % 3.0,
+        )
+
+    compiled = compile_whole(function, dynamic=True)
+    for size, n in ((10, 7), (11, 100)):
+        ids = torch.arange(size) + 2**40
+        assert_same(compiled(ids, n), function(ids, n), rtol=0, atol=0)
+
+
+def test_a_place_does_not_wrap():
+    def function(x, n):
+        place = (n * 6364136223846793005 + 1) % 7
+        return x[place] * 2, x.roll(place, 0)
+
+    compiled, x = compile_whole(function, dynamic=True), torch.randn(9, 3)
+    for n in (2, 3, 12345):
+        assert_same(compiled(x, n), function(x, n))
 
 
 def test_a_division_by_zero_raises():
