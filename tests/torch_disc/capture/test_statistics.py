@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_same, compile_whole
+from support import assert_same, compile_whole, with_gradients
 
 NORMS = {
     "layer": lambda x, weight: F.layer_norm(x, weight.shape, weight),
@@ -22,3 +22,13 @@ def test_a_large_mean_does_not_skew_the_weights_gradient(norm):
     [got] = torch.autograd.grad(compile_whole(norm)(x, weight), weight, cotangent)
     [want] = torch.autograd.grad(norm(x.float(), weight), weight, cotangent.float())
     assert_same(got, want, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["layer", "running"])
+def test_eagers_forward_feeds_a_compiled_backward(name):
+    x, weight = torch.randn(8, 32).bfloat16(), torch.randn(32)
+    forced = ["aten.native_layer_norm", "aten._native_batch_norm_legit_functional"]
+    compiled = compile_whole(NORMS[name], fallback=True, force_fallback=forced)
+    assert_same(
+        with_gradients(compiled, x, weight), with_gradients(NORMS[name], x, weight), rtol=0.05, atol=0.05
+    )
