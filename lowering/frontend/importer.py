@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_disc import errors
 from torch_disc.errors import DiscError
@@ -169,6 +170,10 @@ def _argument(arg: Any, values: dict[fx.Node, Any]) -> Any:
 
 
 def _number(value: Any) -> Any:
+    # A guard may hold `n // 7` to 1. Such an axis broadcasts, so the rules must see that.
+    is_formula = isinstance(value, torch.SymInt) and not value.node.expr.is_Atom and value.node.has_hint()
+    if is_formula and (hint := value.node.hint) in (0, 1) and statically_known_true(value == hint):
+        return int(hint)
     return from_sympy(value.node.expr) if isinstance(value, _SYMBOLIC) else value
 
 

@@ -14,7 +14,7 @@ from torch_disc.lowering.hlo.layout import transpose
 from torch_disc.lowering.hlo.movement import reshape
 from torch_disc.lowering.hlo.padding import fill_padding, require_static
 from torch_disc.lowering.hlo.reduction import window_count, window_padding
-from torch_disc.lowering.ir.shapes import Dim, numel, without
+from torch_disc.lowering.ir.shapes import Dim, numel, replaced, without
 from torch_disc.traits import Trait
 
 __all__ = ["AxisPairs", "convolution", "dot"]
@@ -136,6 +136,8 @@ def convolution(
     if feature_groups != 1 or batch_groups != 1:
         require_static(kernel, kernel_axes[:1])
         require_static(x, [x_axes[1] if feature_groups != 1 else x_axes[0]])
+    else:
+        kernel = assume_shape(kernel, replaced(kernel.shape, kernel_axes[1], x.shape[x_axes[1]]))
 
     def result_shape(x_shape: Sequence[Dim], kernel_shape: Sequence[Dim]) -> list[Dim]:
         lengths, windows = [x_shape[i] for i in x_axes[2:]], [kernel_shape[i] for i in kernel_axes[2:]]

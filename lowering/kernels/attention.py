@@ -37,6 +37,8 @@ def has_kernel(query: Value, key: Value, value: Value) -> bool:
 
 def read_heads(call: Call, x: Value, like: Value, may_widen: bool = True) -> Access:
     """With a batch for each head of `like`. A head of `x` may serve a group of those."""
+    if x.shape[0] != 1:  # equal sizes may be spelled, and so stored, differently
+        x = hlo.assume_shape(x, (like.shape[0], *x.shape[1:]))
     batch, heads = map(int, call.b.stored_shape(like.shape[:2]))
     own_batch, own_heads, lines, columns = map(int, call.b.stored_shape(x.shape))
     axes = [(0, own_batch), (None, batch // own_batch), (1, own_heads), (None, heads // own_heads)]

@@ -76,7 +76,7 @@ def _summed(
 
     def step(i: Value, total: Value) -> list[Value]:
         def pick(x: Value, along: int) -> Value:
-            stored = hlo.as_stored(x)
+            stored = hlo.as_stored(hlo.assume_shape(x, replaced(x.shape, along, length)))
             return hlo.assume_shape(hlo.slice(stored, along, first, RUN), replaced(x.shape, along, RUN))
 
         # The last run may reach back over places that are done.

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import re
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_disc.errors import UnsupportedError
-from torch_disc.torch_private.tensors import pytree, version
+from torch_disc.torch_private.tensors import pytree
 from torch_disc.torch_private.transforms import has_storage
 
 UNFOLDS = ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
+_IN_PLACE = re.compile(
+    r"(?!(and|or|t|transpose|(un)?squeeze|detach|requires_grad)_$).*[^_]_"
+    r"|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))_*"
+)
 
 
 def why_mistraced(module: fx.GraphModule) -> str | None:
@@ -44,7 +49,7 @@ def _example(node: fx.Node) -> Any:
 
 
 def _skips_elements(unfold: fx.Node) -> bool:
-    return not statically_known_true(_example(unfold).numel() == _example(unfold.all_input_nodes[0]).numel())
+    return guard_or_true(_example(unfold).numel() != _example(unfold.all_input_nodes[0]).numel())
 
 
 def _is_written(view: fx.Node) -> bool:
@@ -56,12 +61,11 @@ def _is_written(view: fx.Node) -> bool:
 
 def _writes(user: fx.Node, view: fx.Node) -> bool:
     name = getattr(user.target, "__name__", str(user.target)).partition(".")[0]
-    in_place = user.args[:1] if name.endswith("_") or name == "setitem" else ()
-    if view in pytree.tree_leaves((in_place, user.kwargs.get("out"))):
-        return True
-    # As from `+=` or `inplace=True`. `contiguous` returns its operand too, but leaves the version.
-    value = _example(view)
-    return isinstance(value, torch.Tensor) and _example(user) is value and version(value) > 0
+    is_flagged = _example(user) is _example(view) and any(
+        x is True for x in (*user.args, user.kwargs.get("inplace"))
+    )
+    targets = user.args[:1] if is_flagged or _IN_PLACE.fullmatch(name) else ()
+    return view in pytree.tree_leaves((targets, user.kwargs.get("out")))
 
 
 def _storages(node: fx.Node) -> set[StorageWeakRef]:

@@ -30,7 +30,7 @@ from torch_disc.planning.passes import Planning, rewrite
 from torch_disc.planning.placement import Decision, Site, account
 from torch_disc.runtime.accelerators import Accelerator
 from torch_disc.torch_private.tracing_state import guards_miss_replaced_data
-from torch_disc.torch_private.transforms import in_function_forward
+from torch_disc.torch_private.transforms import is_creating_graph
 from torch_disc.warm_start.programs import structure
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class CompiledGraph:
             if reason := why_unreadable([inputs[i] for i in self._suspects]):
                 self.divert(reason)
                 return self._in_aten(inputs)
-            if self.role == "backward" and in_function_forward():
+            if self.role == "backward" and is_creating_graph():
                 warnings.warn(_NO_SECOND_DERIVATIVE, DiscWarning, stacklevel=1)
             if self.options.freeze and self.role == "inference" and self._parameters is None:
                 self._note_parameters(inputs)

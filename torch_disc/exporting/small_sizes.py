@@ -21,7 +21,9 @@ _SENSITIVE = {"aten.slice", "aten.select", "aten.squeeze", "aten.unfold", "aten.
 def least_size(nodes: Sequence[Node], symbol: sympy.Symbol, examples: Mapping[sympy.Symbol, int]) -> int:
     sensitive = [node for node in nodes if node.name in _SENSITIVE and symbol in node.symbols]
     for size in (1, 0):
-        if not all(_holds(node, {**examples, symbol: size}) for node in sensitive):
+        # Another size may have to shrink with it, as in `mask[:, : x.shape[1]]`.
+        probes = {**examples, symbol: size}, dict.fromkeys(examples, size)
+        if not all(any(_holds(node, probe) for probe in probes) for node in sensitive):
             return size + 1
     return 0
 
@@ -38,7 +40,7 @@ def _holds(node: Node, values: Mapping[sympy.Symbol, int]) -> bool:
     try:
         args, kwargs, traced = map_leaves(stand_in, (node.args, dict(node.kwargs), node.result))
         found = node.op(*args, **kwargs)
-    except (RuntimeError, IndexError) as error:
-        log.info("The model will refuse the sizes %s, since %s raises: %s", values, node.name, error)
+    except (RuntimeError, IndexError, ZeroDivisionError) as error:
+        log.info("With the sizes %s, %s raises: %s", values, node.name, error)
         return False
     return [x.shape for x in leaves(found, torch.Tensor)] == [x.shape for x in leaves(traced, torch.Tensor)]

@@ -10,7 +10,7 @@ from support import assert_lowered, assert_same, compile_whole, counting
 WRITES = [
     "w.fill_(2)", "w[..., 0] = 2", "w += 1", "w.mT[1:].mul_(3)", "w.unbind(1)[0].zero_()",
     "torch.neg_(w)", "torch.nn.functional.relu(w, inplace=True)", "torch._foreach_add_([w], 1)",
-    "w.copy_(x[0, 0])",
+    "w.copy_(x[0, 0])", "torch.nn.functional.hardtanh(w, 0, 1, True)",
 ]  # fmt: skip
 
 
@@ -35,8 +35,9 @@ def test_a_write_inside_a_checkpoint():
     assert_same(compiled(x), write(x))
 
 
-def test_windows_that_cover_everything_are_compiled():
-    assert_lowered(writing("w[..., 0] = 2", 2, 2), torch.randn(3, 8))
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_windows_that_cover_everything_are_compiled(dynamic):
+    assert_lowered(writing("w[..., 0] = 2", 2, 2), torch.randn(3, 8), dynamic=dynamic)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -44,8 +45,13 @@ def test_windows_that_are_only_read_are_compiled(dynamic):
     def patches(x):
         h = (x * 2).relu_()
         windows = h.unfold(1, 2, 2)
+        masks = (h > 1).unfold(1, 3, 1)
         x.new_empty(windows.shape).copy_(windows)
-        return windows.reshape(windows.shape[0], -1).clone().add_(1), windows[1:].sum(-1)
+        return (
+            windows.reshape(windows.shape[0], -1).clone().add_(1),
+            windows.float()[1:].sum(-1),
+            masks & masks,
+        )
 
     assert_lowered(patches, torch.randn(3, 7), dynamic=dynamic)
 

@@ -427,3 +427,12 @@ def test_a_size_too_small_for_the_traced_shapes_is_refused(shipped, function, le
     assert_same(loaded(x), function(x))
     with pytest.raises(ValueError, match=f"at least {least}"):
         loaded(x[1:])
+
+
+def test_related_sizes_may_be_one_together(shipped):
+    def masked(x, mask):
+        return x * mask[: x.shape[0]]
+
+    sizes = [{0: torch.export.Dim.DYNAMIC}] * 2
+    loaded = shipped(masked, torch.randn(5), torch.randn(7), dynamic_shapes=sizes)
+    assert_same(loaded(torch.ones(1), torch.ones(1)), torch.ones(1))
