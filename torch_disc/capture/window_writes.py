@@ -16,6 +16,7 @@ from torch_disc.torch_private.tensors import pytree
 from torch_disc.torch_private.transforms import has_storage
 
 UNFOLDS = ("unfold", torch.ops.aten.unfold, torch.ops.aten.unfold.default)
+# Methods that write elements, and the operators such as `+=`.
 _IN_PLACE = re.compile(
     r"(?!(and|or|t|transpose|(un)?squeeze|detach|requires_grad)_$).*[^_]_"
     r"|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))_*"
