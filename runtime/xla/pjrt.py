@@ -11,6 +11,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import itertools
 import os
@@ -41,6 +42,9 @@ Error = _jax.JaxRuntimeError
 # jaxlib 0.10 would check each result in Python, which imports jax.
 _SKIP_CHECKS = (True,) if "_skip_checks" in _jax.array_result_handler.__doc__ else ()
 _environment_lock = threading.Lock()
+
+# As importing jax would. Otherwise jaxlib's queue of dropped objects holds the last graph that ran.
+gc.callbacks.append(lambda phase, info, collect=_jax.collect_garbage: collect())  # type: ignore[misc]
 
 
 def _hiding_callers(function: Callable[P, T]) -> Callable[P, T]:

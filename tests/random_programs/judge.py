@@ -43,6 +43,8 @@ def judge(program):
             patch.setattr(overwrites, "MIN_BYTES", 0)
             patch.setattr(dispatch, "RESIZABLE_BYTES", 0)
         problem = _problem(program, wanted, functools.partial(compile_whole, **options))
+        if problem and "writes through an `unfold`" in problem:  # docs/differences.md: PyTorch runs it
+            problem = _problem(program, wanted, functools.partial(compile_whole, fallback=True))
     if not problem:
         return Verdict("right" if wanted else "invalid")
     traced = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)

@@ -158,7 +158,7 @@ def test_weight_that_numpy_owns_follows_numpy():
 def test_calls_leave_no_objects_behind(size):
     compiled, x = compile_whole(scale), torch.randn(size)
     compiled(x)
-    gc.disable()  # once jax is imported, a collection hides what jaxlib has queued
+    gc.disable()  # a collection hides what jaxlib has queued
     try:
         for _ in range(2):  # the first round fills Python's free lists
             before = sys.getallocatedblocks()
