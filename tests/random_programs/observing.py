@@ -48,6 +48,8 @@ class _Shaking(TorchDispatchMode):
     """Moves each new floating result by about one rounding error."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            args = (_shaken(args[0].clone(), 1), *args[1:])  # its scores are rounded too, and may be large
         results = op(*args, **kwargs or {})
         if not op.is_view and op is not torch.ops.aten._unsafe_view.default:
             shake = functools.partial(

@@ -85,7 +85,9 @@ FAMILIES = {
         "F.conv2d({x}, {taps}, padding=1)", "F.conv2d({x}, {taps}, {bias})",
         "F.silu(F.conv2d({x}, {taps}, {bias}, padding='same'))",
         "F.conv_transpose2d({x}, {spread}, padding=1)",
-        "F.batch_norm({x}, {channel}.detach(), {channel}.detach().abs(), {channel}, {channel}, eps=0.1)",
+        # Eager's backward reads these vectors as if they were dense.
+        "F.batch_norm({x}, {channel}.detach() * 1, {channel}.detach().abs(), {channel} * 1, {channel},"
+        " eps=0.1)",
         "F.group_norm({x}, 4, {channel}, {channel}, 0.1)", "F.adaptive_avg_pool2d({x}, {j})",
         "F.avg_pool2d({x}, 3, 2, 1, count_include_pad=False)",
         "F.interpolate({x}, scale_factor=2, mode='bilinear')",
