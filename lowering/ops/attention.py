@@ -180,6 +180,8 @@ def attend(
         last = [queries.rank - 1]
         # A row with every key masked has weights of 0, and so a result of 0. Any other sums to 1 or more.
         top = hlo.reduce(scores, hlo.maximum, torch.finfo(dtype).min, last, keepdim=True)
+        if b.is_unbounded(scores.shape[-1]) or scores.shape[-1] == 1:  # XLA drops the start of such a maximum
+            top = hlo.maximum(top, torch.finfo(dtype).min)
         weights = hlo.exp(scores - top)
         total = hlo.sum(weights, last, keepdim=True)
         result = per_query(weights, values, -2) / hlo.elementwise("maximum", total, 1)  # the one that fuses

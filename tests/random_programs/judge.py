@@ -49,7 +49,21 @@ def judge(program):
         return Verdict("right" if wanted else "invalid")
     traced = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     is_shared = (_problem(program, wanted, traced) or "")[:KIND_OF_PROBLEM] == problem[:KIND_OF_PROBLEM]
+    predicted = functools.partial(torch.compile, backend=_with_traced_strides, fullgraph=True)
+    is_shared = is_shared or ("strides are" in problem and _problem(program, wanted, predicted) == problem)
     return Verdict("excused" if is_shared else "failed", problem)
+
+
+def _with_traced_strides(module, _):
+    """Eager, with results laid out as PyTorch's fake kernels predict."""
+    examples = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
+    traced = [tuple(map(int, x.stride())) if isinstance(x, torch.Tensor) else None for x in examples]
+
+    def laid_out(y, strides):
+        is_same = strides is None or y.stride() == strides
+        return y if is_same else y.new_empty_strided(y.shape, strides).copy_(y)
+
+    return lambda *inputs: list(map(laid_out, module(*inputs), traced))
 
 
 def _problem(program, wanted, compile):

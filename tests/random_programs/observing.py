@@ -67,7 +67,8 @@ def _may_be_winograd(op, args):
 def _shaken(x, roundings):
     if x.is_floating_point() and x.numel():
         size = x.double().abs().nan_to_num(0, 0, 0)
-        x.copy_(x + roundings * torch.finfo(x.dtype).eps * torch.randn(x.shape) * (size + size.mean()))
+        errors = torch.randn(x.shape) + torch.randn(())  # a rounded mean moves all elements alike
+        x.copy_(x + roundings * torch.finfo(x.dtype).eps * errors * (size + size.mean()) / 2**0.5)
     return x
 
 

@@ -77,6 +77,13 @@ def test_nan_reaches_the_queries_that_see_it():
 
 
 @pytest.mark.usefixtures("blocks")
+def test_a_single_key_may_be_masked():
+    def masked(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, torch.arange(11)[:, None] > 3)
+
+    assert_gradients_lowered(masked, *heads(keys=1), **CLOSE)
+
+
 def test_a_batch_of_one():
     def attend(*operands):
         return F.scaled_dot_product_attention(*operands, enable_gqa=True)
