@@ -258,7 +258,9 @@ def test_the_handlers_offsets_are_those_of_xlas_header():
         for name, offset in fields.items()
     ]
     command = [compiler, "-fsyntax-only", "-xc++", f"-I{Path(jaxlib.__file__).parent / 'include'}", "-"]
-    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *lines])
+    # Releases name this structure differently.
+    extension = "using XLA_FFI_Extension_Base = decltype(XLA_FFI_Metadata_Extension::extension_base);"
+    source = "\n".join(['#include "xla/ffi/api/c_api.h"', extension, *lines])
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
