@@ -24,6 +24,7 @@ def parse_arguments():
     parser.add_argument(
         "--results", type=Path, help="verdicts are appended here, and only failed seeds are run again"
     )
+    parser.add_argument("--device", default="cpu", help="of both eager and compiled code")
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="by default one for each core")
     parser.add_argument(
         "--shrink-seconds", type=float, default=120, help="for all failures together, after the last seed"
@@ -51,7 +52,7 @@ def main():
         path.parent.mkdir(parents=True, exist_ok=True)
     verdicts, failures = earlier_verdicts(path) if path else {}, []
     due = [seed for seed in seeds if seed not in verdicts or verdicts[seed].status == "failed"]
-    for seed, program, verdict in sweep(due, arguments.processes):
+    for seed, program, verdict in sweep(due, arguments.processes, arguments.device):
         verdicts[seed] = verdict
         if verdict.status != "right":
             print(report(seed, program, verdict), flush=True)

@@ -44,7 +44,13 @@ def serve(job):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", torch_disc.DiscWarning)
-        return generate(job) if isinstance(job, int) else judge(job)
+        if isinstance(job, int):
+            return generate(job)
+        if job.device == "cpu":
+            return judge(job)
+        torch.backends.cudnn.conv.fp32_precision = "ieee"  # shaking allows for no TF32
+        with torch.device(job.device):  # for the statements that make tensors
+            return judge(job)
 
 
 def judge(program):

@@ -10,7 +10,7 @@ REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, NameError, Arithmet
 
 def observe(program, function, call, around_backward=contextlib.nullcontext, in_float64=False):
     """Facts by name: each result and its layout, each input's memory afterwards, and each gradient."""
-    inputs, memories = zip(*(x.make(call, in_float64) for x in program.inputs), strict=True)
+    inputs, memories = zip(*(x.make(call, in_float64, program.device) for x in program.inputs), strict=True)
     results = {f"result {i}": y for i, y in enumerate(function(call.s, call.n, *inputs))}
     tensors = {f"memory of {x.name}": memory for x, memory in zip(program.inputs, memories, strict=True)}
     tensors |= {name: y.detach() for name, y in results.items()}
@@ -25,7 +25,8 @@ def observe(program, function, call, around_backward=contextlib.nullcontext, in_
             facts[f"strides of {name}"] = [step for size, step in steps if size > 1]
     if roots := [y for y in results.values() if y.requires_grad]:
         generator = torch.Generator().manual_seed(0)
-        cotangents = [(torch.randint(-4, 5, y.shape, generator=generator) / 4).to(y.dtype) for y in roots]
+        draws = (torch.randint(-4, 5, y.shape, generator=generator, device="cpu") for y in roots)
+        cotangents = [(x / 4).to(y) for x, y in zip(draws, roots, strict=True)]
         trained = {given.name: x for given, x in zip(program.inputs, inputs, strict=True) if given.trained}
         with around_backward():
             gradients = torch.autograd.grad(roots, list(trained.values()), cotangents, materialize_grads=True)

@@ -72,12 +72,13 @@ class Input:
                 x.view(-1)[torch.randint(x.numel(), [1 + x.numel() // 20_000], generator=generator)] = True
                 return x
 
-    def make(self, call, in_float64=False):
+    def make(self, call, in_float64=False, device="cpu"):
         """The tensor, and the memory that it is a view of."""
         shape, axes = [call.size(size) for size in self.shape], list(range(len(self.shape)))
 
         def draw(sizes):
-            x = self._draw(sizes, call)
+            with torch.device("cpu"):  # so that every device gets the same numbers
+                x = self._draw(sizes, call).to(device)
             return x.double() if in_float64 and x.is_floating_point() else x
 
         match self.layout if shape else "dense":
@@ -125,6 +126,7 @@ class Program:
     in_aten: tuple[str, ...] = ()  # sending some ops to ATen cuts the program into several regions
     as_large: bool = False  # small tensors take the paths of large ones
     fill: float = -1e9  # the outlier, for statements that name it
+    device: str = "cpu"
 
     @property
     def has_outliers(self):

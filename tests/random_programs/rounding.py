@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 from dataclasses import replace
 
 import torch
@@ -83,7 +84,7 @@ class _Shaking(TorchDispatchMode):
         if op.is_view or op is aten._unsafe_view.default:
             return op(*args, **kwargs)
         by_winograd = self._made_by_winograd(op, args)
-        if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        if re.fullmatch(r"_scaled_dot_product_\w+_attention(_for_cpu)?", op.overloadpacket.__name__):
             args = (self._shake(args[0].clone()), *args[1:])  # its scores are rounded too, and may be large
         if self._has_outliers:
             written = int(op._schema.is_mutable)
@@ -114,7 +115,8 @@ class _Shaking(TorchDispatchMode):
         size = x.double().abs().nan_to_num(0, 0, 0)
         # The typical size stands for the terms that cancelled. An outlier must not lend its size to the rest.
         typical = size.masked_fill(size > LARGEST_VALUE, 0).mean() if self._has_outliers else size.mean()
-        errors = torch.randn(x.shape) + torch.randn(())  # a rounded mean moves all elements alike
+        # A rounded mean moves all elements alike.
+        errors = (torch.randn(x.shape) + torch.randn(())).to(x.device)
         return x.copy_(x + roundings * torch.finfo(x.dtype).eps * errors * (size + typical) / 2**0.5)
 
 
@@ -122,4 +124,4 @@ def _with_outliers_shaken(x):
     """Where two outliers cancel, their rounding errors remain."""
     if not x.is_floating_point() or not (is_outlier := x.abs() > LARGEST_VALUE).any():
         return x
-    return x.clone().mul_(1 + 2 * torch.finfo(x.dtype).eps * torch.randn(x.shape).to(x.dtype) * is_outlier)
+    return x.clone().mul_(1 + 2 * torch.finfo(x.dtype).eps * torch.randn(x.shape).to(x) * is_outlier)

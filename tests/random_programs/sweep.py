@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import queue
 import time
 
@@ -29,14 +30,14 @@ def _after_crash_in_eager(seed, worker, lost):
     return Verdict("failed", f"While eager ran it, {lost}, but only after earlier programs had run there.")
 
 
-def sweep(seeds, processes=1):
+def sweep(seeds, processes=1, device="cpu"):
     """Each seed with its program and its verdict, in order."""
     idle = queue.SimpleQueue()
 
     def attempt(seed):
         worker = idle.get()
         try:
-            program = worker(seed)
+            program = dataclasses.replace(worker(seed), device=device)
             return seed, program, _verdict_on(program, worker)
         except WorkerLost as lost:
             return seed, None, _after_crash_in_eager(seed, worker, lost)
