@@ -151,7 +151,9 @@ def _gemm(call: Call, gemm: Gemm, blocking: Blocking, packs_whole: bool = False)
     if blocking.has_matrix_unit and may_be_squares:
         return _on_matrix_unit(s, gemm, k, blocking)
     is_gathered = gemm.window or not all(factor.along_k for factor in (gemm.a, *gemm.weights))
-    if is_gathered and may_be_squares and blocking.packs_pairs(gemm.k):
+    # A convolution has chosen already, by the type that it gives its images.
+    packs_pairs = gemm.a.kind == "bfloat16" if gemm.gathers_a else blocking.packs_pairs(gemm.k)
+    if is_gathered and may_be_squares and packs_pairs:
         return replace(_on_matrix_unit(s, gemm, k, blocking), form=Form.PAIRS, mr=PAIRED_ROWS)
     is_paired = blocking.multiplies_bfloat16 and is_narrow and not (is_thin or is_gathered)
     word = blocking.int8_word(gemm.k) if is_int8 else 1 + (is_paired and gemm.k % 2 == 0)
@@ -208,7 +210,8 @@ def _on_matrix_unit(s: Schedule, gemm: Gemm, k: int, blocking: Blocking) -> Sche
     if steps * run < gemm.k:  # the sums of a whole task are then kept
         widest //= 2 * weights
     panel_bytes = 4 * UNIT_SIDE * steps * gemm.taps * UNIT_SIDE // 2
-    panels = max(min(3 * blocking.block_bytes // (weights * panel_bytes), widest // UNIT_SIDE), 1)
+    block_bytes = blocking.block_bytes * (3 if blocking.has_matrix_unit else 1)  # which prefetches nothing
+    panels = max(min(block_bytes // (weights * panel_bytes), widest // UNIT_SIDE), 1)
     sizes = {"mr": UNIT_SIDE, "nr": UNIT_SIDE, "mc": blocking.mc, "nc": panels * UNIT_SIDE, "kc": steps * run}
     return replace(s, form=Form.MATRIX_UNIT, word=word, **sizes)
 
@@ -231,7 +234,10 @@ def _depthwise(call: Call, stage: stages.Depthwise, blocking: Blocking) -> Sizes
     width, nr = call.bound(last.windows), max(blocking.lanes, stage.group)
     mr = min(range(8, 3, -1), key=lambda rows: ceil_div(width, rows) * (rows + 1))
     # The weights of `kc` taps stay in registers, beside the sums and one input.
-    fits = (last.size + mr + 1) * nr <= blocking.registers * blocking.lanes and last.size * stage.group <= 24
+    most = blocking.registers * blocking.lanes // (last.size + mr + 1)
+    fits = nr <= most and last.size * stage.group <= 24
+    if stage.group == 1 and 2 * nr <= most and stage.branch.n % (2 * nr) == 0:
+        nr *= 2  # two vectors then share a look-up
     unit = width if width * stage.branch.n <= 4 * blocking.task_elements else mr
     return {
         "mr": mr,

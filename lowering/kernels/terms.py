@@ -19,6 +19,7 @@ Draft: TypeAlias = Term | Matrices
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ON_TRUTHS = ("and", "or", "not")
+_KEEP_VALUES = ("abs", "maximum", "minimum", "negate", "select")
 _COPIES = ("reshape", "optimization_barrier")
 # ATen's cast of a float to int8 goes through an int32, which a formula holds as its bits.
 _QUANTIZING: dict[str, list[tuple[torch.dtype, ...]]] = {
@@ -113,11 +114,29 @@ class Terms:
         if name == "compare":
             name = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
         exact = operands[0] if name == "convert" else self.add(Apply(name, tuple(operands)))
-        return (
-            self.add(Apply(dtype_name(dtype), (exact,)))
-            if dtype in FLOATS[1:] and name != "select"
-            else exact
-        )
+        if dtype not in FLOATS[1:] or self._holds(exact, dtype):
+            return exact
+        return self.add(Apply(dtype_name(dtype), (exact,)))
+
+    def _holds(self, number: int, dtype: torch.dtype) -> bool:
+        """Whether each of its values is one of that type's already, so that rounding would change none."""
+        pending, seen = [number], {number}
+        while pending:
+            match self.drafts[pending.pop()]:
+                case Apply(op, operands) if op in _KEEP_VALUES:
+                    pending += (sources := set(operands[op == "select" :]) - seen)
+                    seen |= sources
+                case Apply(op) if op == dtype_name(dtype):
+                    pass
+                case Matrices(tensor) if tensor.dtype == dtype:
+                    pass
+                case Constant(text) if torch.tensor(float(text), dtype=dtype, device="cpu").item() == float(
+                    text
+                ):
+                    pass
+                case _:
+                    return False
+        return True
 
     def described(
         self, call: Call, wanted: Sequence[int], has_fixed_rows: bool = False

@@ -120,6 +120,10 @@ def batch_norm_inference(
     shift = hlo.where(is_subnormal, -mean * factor, 0)
     shift = shift if bias is None else shift + bias.to(x.dtype)
     mean = hlo.where(is_subnormal, 0, mean)
+    if Trait.GENERATED_KERNELS in x.builder.capabilities.traits and is_static(*mean.shape):
+        # A kernel reads all three from memory. Side by side, they take one step of XLA's to compute.
+        joined, size = hlo.concatenate([mean, factor, shift], 0), mean.shape[0]
+        mean, factor, shift = (hlo.slice(joined, 0, i * size, size) for i in range(3))
     result = _channel_norm(x, _by_channel(x, mean), _by_channel(x, factor), None, shift)
     # The CPU's kernel leaves the statistics empty.
     return [result, None, None] if 0 in out[1].shape else [result, running_mean, scale]

@@ -67,10 +67,11 @@ def pack_across(
 ) -> None:
     """Rows of `length` columns, each of which is one step along K."""
     for word in k.range(0, k.index(ceil_div(steps, PAIRED) * HALF)):
-        pair = [(row(k.min(2 * word + i, steps - 1)), 2 * word + i < steps) for i in (0, 1)]
+        pair = [row(k.min(2 * word + i, steps - 1)) for i in (0, 1)]
+        inside = k.cast(k.select(2 * word + 1 < steps, -1, k.select(2 * word < steps, 0xFFFF, 0)), WORD)
         for column, ragged in vectors.runs(k, length, count):
-            even, odd = (k.select(is_inside, read(column, ragged), 0) for read, is_inside in pair)
-            panel[word, column].store(joined(k, even, odd))
+            words = joined(k, *(read(column, ragged) for read in pair))
+            panel[word, column].store(k.bits(words, WORD) & inside)
 
 
 def pack_a_across(

@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 from torch_disc.runtime.kernels.processors import Processor
 
 FLOAT, HALF, BOOL, BYTE, SHORT, WORD, INDEX, POINTER = "float", "half", "i1", "i8", "i16", "i32", "i64", "ptr"
-VOID, BFLOAT = "void", "bfloat"
-BYTES = {FLOAT: 4, HALF: 2, BFLOAT: 2, BYTE: 1, SHORT: 2, WORD: 4, INDEX: 8, POINTER: 8}
-_MANGLED = {FLOAT: "f32", HALF: "f16"}
+VOID, BFLOAT, DOUBLE = "void", "bfloat", "double"
+BYTES = {FLOAT: 4, HALF: 2, BFLOAT: 2, BYTE: 1, SHORT: 2, WORD: 4, INDEX: 8, POINTER: 8, DOUBLE: 8}
+_MANGLED = {FLOAT: "f32", HALF: "f16", DOUBLE: "f64"}
 _COMPARISONS = {
     "EQ": ("oeq", "eq"), "NE": ("une", "ne"), "LT": ("olt", "slt"),
     "LE": ("ole", "sle"), "GT": ("ogt", "sgt"), "GE": ("oge", "sge"),
@@ -33,9 +33,11 @@ def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Call
     def apply(self: Val, other: Any) -> Val:
         k = self.code
         if self.element == POINTER:  # an offset in bytes
-            return k.emit(POINTER, 0, f"getelementptr i8, {self}, {k.index(other)}")
+            offset = k.index(other)
+            return k.emit(POINTER, self.lanes or offset.lanes, f"getelementptr i8, {self}, {offset}")
+        self = k.as_wide_as(other, self)
         left, right = (k.like(self, other), self) if reflected else (self, k.like(self, other))
-        name = on_floats if self.element == FLOAT else on_integers
+        name = on_floats if self.element in _MANGLED else on_integers
         return k.emit(self.element, self.lanes, f"{name} {left}, {right.name}")
 
     return apply
@@ -188,18 +190,23 @@ class Code:
             return self.constant(value, model.element, model.lanes)
         return self.splat(value, model.lanes) if model.lanes and not value.lanes else value
 
+    def as_wide_as(self, other: Any, x: Val) -> Val:
+        """A scalar beside a vector stands in each of its lanes."""
+        return self.like(other, x) if isinstance(other, Val) else x
+
     def variable(self, first: Int) -> Variable:
         return Variable(self.index(first))
 
     def compare(self, direction: str, x: Val, y: Any) -> Val:
         on_floats, on_integers = _COMPARISONS[direction]
+        x = self.as_wide_as(y, x)
         name = f"fcmp {on_floats}" if x.element == FLOAT else f"icmp {on_integers}"
         return self.emit(BOOL, x.lanes, f"{name} {x}, {self.like(x, y).name}")
 
     def select(self, condition: Val | bool, yes: Any, no: Any) -> Any:
         if not isinstance(condition, Val):
             return yes if condition else no
-        model = yes if isinstance(yes, Val) else self.index(no)
+        model = self.as_wide_as(condition, yes if isinstance(yes, Val) else self.index(no))
         choices = f"{self.like(model, yes)}, {self.like(model, no)}"
         return self.emit(model.element, model.lanes, f"select {condition}, {choices}")
 
@@ -209,6 +216,13 @@ class Code:
 
     def max(self, x: Any, y: Any) -> Any:
         return self.select(x > y, x, y)
+
+    def divmod(self, x: Any, y: Any) -> tuple[Any, Any]:
+        """Of indices. No processor divides vectors of integers, but below 2^52 a double gives the same."""
+        if not (isinstance(x, Val) and x.lanes):
+            return x // y, x % y
+        quotient = self.cast(self.cast(x, DOUBLE) / self.cast(self.index(y), DOUBLE), INDEX)
+        return quotient, x - quotient * y
 
     def cast(self, x: Val, element: str, signed: bool = True) -> Val:
         """The same number in another type."""
@@ -289,10 +303,9 @@ class Code:
     def gather(self, start: Val, offsets: Val, element: str) -> Val:
         """The element at each of a vector of offsets, in bytes."""
         lanes = offsets.lanes
-        addresses = self.emit(POINTER, lanes, f"getelementptr i8, {start}, {offsets}")
         every, unused = self.constant(True, BOOL, lanes), self.constant(0, element, lanes)
         function = f"llvm.masked.gather.{_mangled(element, lanes)}.v{lanes}p0"
-        return self.call(function, [addresses, self.constant(1, WORD), every, unused], element, lanes)
+        return self.call(function, [start + offsets, self.constant(1, WORD), every, unused], element, lanes)
 
     def store(self, address: Val, value: Int, count: Int | None = None) -> None:
         x = self.index(value)

@@ -15,6 +15,8 @@ from torch_disc.runtime.kernels.int4 import Int4
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.tiles import BFLOAT16_PAIR, Tile
 
+UNROLLED_TERMS = 64  # of an epilogue's loop. A short one would spend half its instructions on counting.
+
 
 def _plain(function: Callable[..., Val]) -> Callable[..., Val]:
     return lambda _, *operands: function(*operands)
@@ -153,22 +155,24 @@ class Vector:
 
 
 class EpilogueWriter:
-    def __init__(
-        self, k: Kernel, branch: Branch, batch: Int = 0, excess: Callable[[Int], Val] | None = None
-    ) -> None:
-        """`excess` gives what each of a row's integer sums has too much."""
-        self.k, self.n, self.excess = k, branch.n, excess
+    def __init__(self, k: Kernel, branch: Branch, batch: Int = 0) -> None:
+        self.k, self.n = k, branch.n
         self.formula = Matrix(k, branch.epilogue.terms, batch, branch.epilogue.stores)
+        whole = branch.n // k.lanes
+        fitting = range(1, max(min(4, whole, UNROLLED_TERMS // len(branch.epilogue.terms)), 1) + 1)
+        self.unroll = min(fitting, key=lambda unroll: whole // unroll + whole % unroll)
 
     def streams(self, row: Int) -> list[Tile]:
-        """Where it will read or write a row's own elements."""
+        """Where it will read or write a row's own elements, outside the cache."""
         tiles = self.formula.row(row).tiles
-        return [tile for access, tile in tiles.items() if access.rows and access.columns == DENSE]
+        return [tiles[x] for x in tiles if x.rows and x.columns == DENSE and not self.k.is_in_cache(x)]
 
-    def __call__(self, row: Int, first: Int, count: Int, sums: Sequence[Tile]) -> None:
-        """Finish `count` columns of a row from `first`, given each weight's sums for them."""
-        k, own, excess = self.k, self.formula.row(row), self.excess(row) if self.excess else None
-        for column, ragged in vectors.runs(k, self.n, count):
+    def __call__(
+        self, row: Int, first: Int, count: Int, sums: Sequence[Tile], excess: Val | None = None
+    ) -> None:
+        """Finish `count` columns of a row from `first`, given each weight's sums and their excess."""
+        k, own = self.k, self.formula.row(row)
+        for column, ragged in vectors.runs(k, self.n, count, unroll=self.unroll):
             vector = own.at(first + column, ragged)
             vector.accumulators = [each[column].read() for each in sums]
             if excess is not None:

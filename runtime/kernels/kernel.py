@@ -77,9 +77,8 @@ class Kernel(Code):
         """In elements."""
         total: Any = 0
         for mode in reversed(axis[1:]):
-            size = self.number(mode.size)
-            total += index % size * self.number(mode.stride)
-            index //= size
+            index, within = self.divmod(index, self.number(mode.size))
+            total += within * self.number(mode.stride)
         return total + index * self.number(axis[0].stride) if axis else 0
 
     def index_in(self, extent: Extent, number: Int) -> Any:
@@ -98,6 +97,10 @@ class Kernel(Code):
         if split and buffer.memory is Memory.RESULT:
             return whole[self.part * self.number(split.stride) :]
         return whole
+
+    def is_in_cache(self, access: Access) -> bool:
+        """Whether it lies between two fused stages."""
+        return self._scheduled.buffers[access.buffer].memory is Memory.SCRATCH
 
     def tile(self, access: Access) -> Tile:
         """As [batch][row][column]."""

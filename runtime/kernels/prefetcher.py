@@ -20,8 +20,10 @@ class Prefetcher:
 
     def start(self, tile: Tile, rows: Int, columns: Int) -> None:
         """Over that many of the tile's first rows and columns."""
-        length = columns * tile.item_bytes
-        values = tile.address, tile.address + length, self.k.select(rows > 0, 1, 0), rows, length
+        k, length = self.k, self.k.index(columns * tile.item_bytes)
+        is_one_run = length.eq(tile.byte_stride())  # a walk loses up to a step at the end of each row
+        length, rows = k.select(is_one_run, length * rows, length), k.select(is_one_run, k.min(rows, 1), rows)
+        values = tile.address, tile.address + length, k.select(rows > 0, 1, 0), rows, length
         for field, value in enumerate((*values, tile.byte_stride())):
             self.state[field].store(value)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from torch_disc.kernel_ir.accesses import ITEM_BYTES
-from torch_disc.runtime.kernels.code import FLOAT, HALF, WORD, Code, Int, Val
+from torch_disc.runtime.kernels.code import FLOAT, HALF, INDEX, WORD, Code, Int, Val
 from torch_disc.runtime.kernels.tiles import Tile
 
 Read: TypeAlias = Callable[[Int, int | None], Val]  # from a column, and the size of a ragged vector
@@ -28,7 +28,9 @@ def rounded(k: Code, x: Val, dtype: str) -> Val:
     return k.select(x.eq(x), nearest, float("nan"))
 
 
-def runs(k: Code, length: int, count: Int | None = None, lanes: int = 0) -> Iterator[tuple[Int, int | None]]:
+def runs(
+    k: Code, length: int, count: Int | None = None, lanes: int = 0, unroll: int = 1
+) -> Iterator[tuple[Int, int | None]]:
     """Loops over a row of `length`, or `count` of its columns, which are whole vectors unless it ends there.
 
     Gives each vector's offset, and for the ragged last one its size.
@@ -36,12 +38,20 @@ def runs(k: Code, length: int, count: Int | None = None, lanes: int = 0) -> Iter
     count, lanes = length if count is None else count, lanes or k.lanes
     ragged = length % lanes
     whole = count // lanes * lanes if ragged else count
+    unrolled = whole // (unroll * lanes) * (unroll * lanes) if unroll > 1 else 0
+    for offset in k.range(0, unrolled, unroll * lanes):
+        yield from ((offset + i * lanes, None) for i in range(unroll))
     if length >= lanes:
-        for offset in k.range(0, whole, lanes):
+        for offset in k.range(unrolled, whole, lanes):
             yield offset, None
     if ragged:
         with k.when(whole < count):
             yield whole, ragged
+
+
+def indices(k: Code, first: Int, lanes: int) -> Val:
+    """That many, counting up from the first."""
+    return k.constant(range(lanes), INDEX) + first
 
 
 def reader(row: Tile) -> Read:

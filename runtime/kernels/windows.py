@@ -13,6 +13,7 @@ from torch_disc.runtime.kernels.tiles import Tile
 
 OUTSIDE = -(1 << 60)  # an offset stays negative whatever the other axes add to it
 UNROLLED_TAPS = 9
+TABLE_LANES = 8  # pointers that are found together. No register tile has more rows.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class _Span:
     start: Val
     length: Val  # of the image, or 0 for a window in a bucket's padding
 
-    def offset(self, tap: Int, shift: int = 0) -> Val:
+    def offset(self, tap: Int, shift: Int = 0) -> Val:
         """Of the pixel `shift` past the one under that tap."""
         k, axis = self.k, self.axis
         at = self.start + tap * k.number(axis.dilation) + shift
@@ -42,14 +43,14 @@ class _Span:
 
 
 class TapOffsets:
-    """Of one window, in elements. That of a tap outside the image is negative."""
+    """Of one window, or of a vector of them, in elements. That of a tap outside the image is negative."""
 
     def __init__(self, k: Kernel, window: SlidingWindow, row: Int) -> None:
         self.k, self.window = k, window
         self._spans: list[_Span] = []
         for axis in reversed(window.axes):
-            number, length = row % k.number(axis.windows), k.number(axis.length)
-            row //= k.number(axis.windows)
+            row, number = k.divmod(row, k.number(axis.windows))
+            length = k.number(axis.length)
             if axis.true_windows is not None:
                 length = k.select(number < k.number(axis.true_windows), length, 0)
             start = number * k.number(axis.stride) - k.number(axis.before)
@@ -104,6 +105,6 @@ class Taps:
         return self.pixel(images, TapOffsets(self.k, self.window, row).of(tap))
 
     def fill(self, table: Tile, images: Tile, row: Int) -> None:
-        """Write an indirection table, with a pointer for each tap."""
+        """Write an indirection table, with a pointer for each tap, or a vector of them for one of rows."""
         for tap, offset in TapOffsets(self.k, self.window, row).each():
             table[tap].store(self.pixel(images, offset).address)

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from torch_disc.kernel_ir.accesses import Access, Mode
 from torch_disc.kernel_ir.expressions import Apply
-from torch_disc.kernel_ir.stages import Arithmetic, Branch, Factor, Gemm
+from torch_disc.kernel_ir.stages import Arithmetic, Factor, Gemm
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import FLOAT, SHORT, WORD, Code, Int, Val
-from torch_disc.runtime.kernels.formulas import EpilogueWriter, Matrix
+from torch_disc.runtime.kernels.formulas import Matrix
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.tiles import BFLOAT16_PAIR, QUAD_BIAS
 
@@ -76,24 +76,16 @@ def multiply_add(k: Code, word: str, a: Val, weight: Val, total: Val) -> Val:
     return k.add_bfloat16_products(a, weight, total) if word == BFLOAT16_PAIR else k.fma(a, weight, total)
 
 
-def epilogue_of(k: Kernel, gemm: Gemm, branch: Branch, batch: Int) -> EpilogueWriter:
-    """Of a product in words."""
+def excess(k: Kernel, gemm: Gemm, batch: Int, row: Int) -> Val | None:
+    """What each of a row's sums has too much, if the weights are read with a bias."""
     if word_of(gemm) != INT8_QUAD:
-        return EpilogueWriter(k, branch, batch)
-    a = Matrix(k, gemm.a.terms, batch)
-
-    def excess(row: Int) -> Val:
-        """The row's product with the weights' bias."""
-        totals = [k.variable(no_sums(k, INT8_QUAD)) for _ in range(_CHAINS)]
-        bias = k.constant(QUAD_BIAS, WORD, k.lanes)
-        read = a.row(row).reader(lanes=_CHAINS * k.lanes)
-        for step, ragged in vectors.runs(k, gemm.k, lanes=_CHAINS * k.lanes):
-            words = read(step, ragged)
-            for i, total in enumerate(totals):
-                part = k.shuffle(words, words, range(i * k.lanes, (i + 1) * k.lanes))
-                total.value = k.add_byte_products(bias, part, total.value)
-        return k.splat(
-            vectors.folded(k, functools.reduce(operator.add, (x.value for x in totals)), operator.add)
-        )
-
-    return EpilogueWriter(k, branch, batch, excess)
+        return None
+    totals = [k.variable(no_sums(k, INT8_QUAD)) for _ in range(_CHAINS)]
+    bias = k.constant(QUAD_BIAS, WORD, k.lanes)
+    read = Matrix(k, gemm.a.terms, batch).row(row).reader(lanes=_CHAINS * k.lanes)
+    for step, ragged in vectors.runs(k, gemm.k, lanes=_CHAINS * k.lanes):
+        words = read(step, ragged)
+        for i, total in enumerate(totals):
+            part = k.shuffle(words, words, range(i * k.lanes, (i + 1) * k.lanes))
+            total.value = k.add_byte_products(bias, part, total.value)
+    return vectors.folded(k, functools.reduce(operator.add, (x.value for x in totals)), operator.add)

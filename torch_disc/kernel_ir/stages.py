@@ -73,8 +73,12 @@ class Gemm(Tagged):
     k_ends: Access | None = None  # an int32 for each batch, which sums from the end before it to its own
 
     @property
+    def gathers_a(self) -> bool:
+        return self.window is not None and not self.gathers_weight
+
+    @property
     def taps(self) -> int:
-        return self.window.taps if self.window and not self.gathers_weight else 1
+        return self.window.taps if self.window and self.gathers_a else 1
 
     @property
     def weights(self) -> list[Factor]:

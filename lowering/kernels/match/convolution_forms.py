@@ -89,9 +89,12 @@ def _is_depthwise(kernel_shape: Shape, groups: int) -> bool:
     )
 
 
-def _packs_pairs(x: Value, inputs: int) -> bool:
-    b = x.builder
-    return b.blocking.packs_pairs(inputs) and arithmetic_of(b.tensor(x)) is Arithmetic.BFLOAT16
+def _packs_pairs(x: Value, outputs: int, inputs: int) -> bool:
+    """For one group. Vectors read an even number of inputs where they lie, and so pad none."""
+    blocking = x.builder.blocking
+    is_in_place = blocking.multiplies_bfloat16 and inputs % 2 == 0 and outputs > blocking.lanes
+    pays = is_in_place or blocking.packs_pairs(inputs)
+    return pays and arithmetic_of(x.builder.tensor(x)) is Arithmetic.BFLOAT16
 
 
 def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -> int | None:
@@ -102,9 +105,9 @@ def _winograd_tile(x: Value, kernel_shape: Shape, window: Window, groups: int) -
         and is_static(*x.shape[1:], *window.counts)
     ):
         return None
-    if (is_paired := _packs_pairs(x, int(kernel_shape[1]))) and x.builder.blocking.has_matrix_unit:
-        return None
     batch, (outputs, inputs) = int(x.builder.stored(x.shape[0])), map(int, kernel_shape[:2])
+    if (is_paired := _packs_pairs(x, outputs, inputs)) and x.builder.blocking.has_matrix_unit:
+        return None
     pixels = batch, *map(int, window.counts)
     return winograd.cheapest_tile(pixels, outputs, inputs, x.builder.blocking, is_paired)
 
@@ -144,9 +147,15 @@ def _correlate(x: Value, kernel: Value, window: Window, groups: int, spread: Spr
         images = channels_last(repeated(x, outputs))
         weight = hlo.transpose(hlo.reshape(kernel, (outputs, inputs, window.volume)), (2, 1, 0))
         return channels_first(convolution.depthwise(images, weight.to(torch.float32), window, spread))
+    run = _run(x, window, groups)
+    is_deep = x.builder.blocking.packs_pairs(run * (inputs + 1))  # enough to repay a copy of the images
+    if run > 1 and run * inputs % 2 and is_deep and _packs_pairs(x, outputs, run * (inputs + 1)):
+        zeros, inputs = [0] * x.rank, inputs + 1  # a channel of zeros completes the pairs
+        x, kernel = (hlo.pad(each, 0, zeros, replaced(zeros, 1, 1)) for each in (x, kernel))
     images, starts, run = _gathered(x, window, groups)
-    if not (_packs_pairs(x, run * inputs) and starts.volume <= MOST_NARROW_TAPS):
-        images = images.to(torch.float32)
+    is_paired = _packs_pairs(x, outputs // groups, run * inputs) and starts.volume <= MOST_NARROW_TAPS
+    is_paired = is_paired and arithmetic_of(x.builder.tensor(kernel)) is Arithmetic.BFLOAT16
+    images = images.to(torch.bfloat16 if is_paired else torch.float32)
     weight = hlo.moveaxis(kernel, kernel.rank - 1, 1) if run > 1 else kernel
     weight = hlo.reshape(weight, (groups, outputs // groups, run * inputs, window.volume // run))
     return channels_first(convolution.correlate(images, weight, starts, spread))

@@ -8,10 +8,10 @@ from __future__ import annotations
 from torch_disc.kernel_ir.blocking import round_up
 from torch_disc.kernel_ir.stages import Depthwise, DepthwiseGradient
 from torch_disc.runtime.kernels import vectors
-from torch_disc.runtime.kernels.code import Code, Int, Val
+from torch_disc.runtime.kernels.code import INDEX, Code, Int, Val
 from torch_disc.runtime.kernels.formulas import EpilogueWriter, Matrix
 from torch_disc.runtime.kernels.stages.writer import Writer
-from torch_disc.runtime.kernels.windows import OUTSIDE, TapOffsets, Taps
+from torch_disc.runtime.kernels.windows import OUTSIDE, TABLE_LANES, TapOffsets, Taps
 
 UNROLLED_TAPS = 9
 
@@ -35,7 +35,8 @@ class DepthwiseWriter(Writer[Depthwise]):
                 self.readers.setdefault(result * last.stride + tap * last.dilation, []).append((result, tap))
         self.readers = dict(sorted(self.readers.items()))
         self.taps, self.images = Taps(k, d.window, d.branch.n), k.flat(d.x)
-        self.table = k.scratch(d.window.taps // s.kc, len(self.readers), dtype="pointer")
+        self.distances = [*self.readers, *[0] * (-len(self.readers) % TABLE_LANES)]
+        self.table = k.scratch(d.window.taps // s.kc, len(self.distances), dtype="pointer")
         self.sums = k.scratch(s.mr, round_up(d.branch.n, s.nr))
 
     def compute_rows(self, top: Val, end: Val) -> None:
@@ -57,14 +58,13 @@ class DepthwiseWriter(Writer[Depthwise]):
         k, kc, last = self.k, self.schedule.kc, offsets.last_axis
         runs = last.axis.size // kc
         for run in k.range(0, runs):
-            along = [last.offset(run * kc, distance) for distance in self.readers]
+            along = last.offset(run * kc, k.constant(self.distances, INDEX))
             if len(self.stage.window.axes) == 1:  # a fused producer holds only what `count` results read
-                wanted = (readers[0][0] < count for readers in self.readers.values())
-                along = [k.select(is_read, x, OUTSIDE) for is_read, x in zip(wanted, along, strict=True)]
+                first_readers = k.constant([self.readers[at][0][0] for at in self.distances], INDEX)
+                along = k.select(first_readers < count, along, OUTSIDE)
             for outer in k.range(0, self.stage.window.taps // last.axis.size):
-                start, table = offsets.before_last_axis(outer), self.table[outer * runs + run]
-                for i, offset in enumerate(along):
-                    table[i].store(self.taps.pixel(self.images, start + offset).address)
+                pixels = self.taps.pixel(self.images, offsets.before_last_axis(outer) + along)
+                self.table[outer * runs + run].store(pixels.address)
 
     def multiply(self, weight: Matrix, column: Int, ragged: int | None) -> None:
         k, d, s = self.k, self.stage, self.schedule
@@ -89,8 +89,7 @@ class DepthwiseGradientWriter(Writer[DepthwiseGradient]):
     def set_up(self) -> None:
         k, d = self.k, self.stage
         self.taps, self.images = Taps(k, d.window, d.channels), k.flat(d.x)
-        self.table = k.scratch(self.schedule.mr, d.window.taps, dtype="pointer")
-        self.grads = vectors.local(k, self.schedule.mr, dtype="pointer")
+        self.table = k.scratch(d.window.taps, self.schedule.mr, dtype="pointer")
 
     def task_count(self, workers: Val) -> Int:
         return 1
@@ -102,19 +101,17 @@ class DepthwiseGradientWriter(Writer[DepthwiseGradient]):
             for column, ragged in vectors.runs(k, d.channels, lanes=lanes):
                 sums[row, column].write(k.floats(0, lanes), ragged)
         for first in k.range(top, end, mr):
-            for i in k.range(0, mr):
-                with k.when(first + i < end):
-                    self.taps.fill(self.table[i], self.images, pixel := k.index_in(d.pixels, first + i))
-                    self.grads[i].store(grad[pixel].address)
-                with k.when(first + i >= end):
-                    for tap in k.range(0, d.window.taps):
-                        self.table[i, tap].store(self.taps.zeros.address)
-                    self.grads[i].store(self.taps.zeros.address)
-            grads = [grad[0].at(self.grads[i].load()) for i in range(mr)]
+            numbers = vectors.indices(k, first, mr)
+            pixel = k.index_in(d.pixels, k.min(numbers, end - 1))
+            for tap, offset in TapOffsets(k, d.window, pixel).each():
+                inside = k.select(numbers < end, offset, OUTSIDE)
+                self.table[tap].store(self.taps.pixel(self.images, inside).address)
+            addresses = k.select(numbers < end, grad[pixel].address, self.taps.zeros.address)
+            grads = [grad[0].at(k.lane(addresses, i)) for i in range(mr)]
             for column, ragged in vectors.runs(k, d.channels, lanes=lanes):
                 factors = [row[column].read(ragged, lanes) for row in grads]
                 for tap in k.range(0, d.window.taps):
-                    pixels = [self.images.at(self.table[i, tap].load()) for i in range(mr)]
+                    pixels = [self.images.at(self.table[tap, i].load()) for i in range(mr)]
                     inputs = [each[column].read(ragged, lanes) for each in pixels]
                     for j in range(d.group):
                         total = sums[tap * d.group + j, column].read(ragged, lanes)

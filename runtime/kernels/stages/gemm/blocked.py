@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from torch_disc.kernel_ir.accesses import Access
 from torch_disc.kernel_ir.blocking import ceil_div
 from torch_disc.kernel_ir.schedule import packed_words, panel_words
 from torch_disc.kernel_ir.stages import Factor, Gemm
+from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import Int, Val
 from torch_disc.runtime.kernels.formulas import FormulaRow, Matrix
-from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count, column_block
+from torch_disc.runtime.kernels.prefetcher import Prefetcher
+from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count, bulk, column_block
 from torch_disc.runtime.kernels.stages.writer import Writer
 from torch_disc.runtime.kernels.tiles import Tile
-from torch_disc.runtime.kernels.windows import Taps
+from torch_disc.runtime.kernels.windows import TABLE_LANES, Taps
+from torch_disc.runtime.kernels.words import STEPS, steps_per_column
 
 
 class Blocked(Writer[Gemm]):
@@ -28,9 +32,10 @@ class Blocked(Writer[Gemm]):
         self.mc, self.batches, self.rows = s.mc, k.number(gemm.batches.count), k.number(gemm.rows.count)
         self.most_weights = max(len(branch.weights) for branch in gemm.branches)
         self.is_packed = s.workspace is not None
-        self.gathers_a = gemm.window is not None and not gemm.gathers_weight
         if gemm.window:
-            self.taps = Taps(k, gemm.window, gemm.k if self.gathers_a else gemm.branches[0].n)
+            self.taps = Taps(k, gemm.window, gemm.k if self.stage.gathers_a else gemm.branches[0].n)
+            self.table = k.scratch(gemm.taps, TABLE_LANES, dtype="pointer")
+        self.ahead = Prefetcher(k)
         self.held = k.variable(-1)  # the block that the last task packed
 
     def shape_tasks(self, workers: Val) -> tuple[Any, Any]:
@@ -109,3 +114,38 @@ class Blocked(Writer[Gemm]):
             tap = block.batch % self.taps.window.taps
             row.tiles = {access: self.taps.one(images, step, tap) for access, images in row.tiles.items()}
         return row
+
+    def indirection_table(self, a: Matrix, top: Val, end: Val, start: Int) -> Tile:
+        """[row][tap], for a register tile. Past the end, it has the last row again."""
+        k, [images] = self.k, a.row(0).tiles.values()
+        rows = k.index_in(self.stage.rows, k.min(vectors.indices(k, top, TABLE_LANES), end - 1))
+        self.taps.fill(self.table, images.strided(1)[start:], rows)
+        return self.table.T
+
+    def prefetch_next_block(self, block: ColumnBlock, index: int, start: Int, is_last: Val | bool) -> None:
+        """Along K, or else of the next weight, or else of the next columns."""
+        k, weights = self.k, block.branch.weights
+        with k.when(~k.truth(is_last)):
+            self.prefetch_block(weights[index], block, start + self.schedule.kc)
+        with k.when(is_last):
+            if index + 1 == len(weights):
+                first = block.first + block.width
+                block = block._replace(first=first, width=k.min(block.width, block.branch.n - first))
+            self.prefetch_block(weights[(index + 1) % len(weights)], block, 0)
+
+    def prefetch_block(self, weight: Factor, block: ColumnBlock, start: Int) -> None:
+        k, gemm, s, access = self.k, self.stage, self.schedule, bulk(weight)
+        if self.is_packed:
+            panels = self.in_workspace(weight, block, start)
+            self.ahead.start(panels, ceil_div(block.width, s.nr), panel_words(gemm, s))
+        elif access and not gemm.gathers_weight:
+            along_n = block.first, block.width
+            each = gemm.taps * steps_per_column(weight)
+            along_k = start * each, k.min(s.kc, gemm.k - start) * each
+            (row, rows), (column, columns) = (along_n, along_k) if weight.along_k else (along_k, along_n)
+            corner = k.tile(access)[block.batch, row, column]
+            self.start_prefetch(access, corner, k.select(block.width > 0, rows, 0), columns)
+
+    def start_prefetch(self, access: Access, corner: Tile, rows: Int, columns: Int) -> None:
+        run = columns * STEPS.get(access.dtype, 1)
+        self.ahead.start(corner.strided(self.k.number(access.rows[-1].stride)), rows, run)

@@ -13,13 +13,13 @@ from torch_disc.kernel_ir.expressions import HALVES, Apply, operands_of
 from torch_disc.kernel_ir.stages import GEMV_ROWS, Arithmetic, Factor, Gemm
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import Int, Val, Variable
-from torch_disc.runtime.kernels.formulas import FormulaRow, Matrix
+from torch_disc.runtime.kernels.formulas import EpilogueWriter, FormulaRow, Matrix
 from torch_disc.runtime.kernels.int4 import Int4
 from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count, bulk, column_block
 from torch_disc.runtime.kernels.stages.gemm.int4_gemv import AHEAD, Int4Gemv
 from torch_disc.runtime.kernels.stages.writer import Writer
 from torch_disc.runtime.kernels.tiles import Tile
-from torch_disc.runtime.kernels.words import epilogue_of, multiply_add, no_sums, word_of
+from torch_disc.runtime.kernels.words import excess, multiply_add, no_sums, word_of
 
 DOT_BLOCK = 32  # columns of a task, where each is a run of the weight's memory
 WIDEST_BLOCK = 2048  # and where they lie side by side
@@ -107,10 +107,11 @@ class Gemv(Writer[Gemm]):
                 self.dots(weight, block, self.sums[i])
             else:
                 self.add_scaled_rows(weight, block, self.sums[i], 2 * TOGETHER)
-        epilogue = epilogue_of(k, self.stage, block.branch, block.batch)
+        epilogue = EpilogueWriter(k, block.branch, block.batch)
         for row in self.rows:
             sums = [self.sums[i, row] for i in range(len(weights))]
-            epilogue(k.index_in(self.stage.rows, top + row), block.first, block.width, sums)
+            at = k.index_in(self.stage.rows, top + row)
+            epilogue(at, block.first, block.width, sums, excess(k, self.stage, block.batch, at))
 
     def dots(self, factor: Factor, block: ColumnBlock, sums: Tile) -> None:
         k, gemm, source, access = self.k, self.stage, Matrix(self.k, factor.terms, block.batch), bulk(factor)

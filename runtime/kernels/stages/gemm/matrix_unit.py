@@ -1,11 +1,12 @@
 """bfloat16 and int8 on AMX, and the same packing for vectors that multiply pairs of bfloat16.
 
-Nothing is prefetched: that takes the buffers through which the matrix unit loads, and gains no time.
+The matrix unit prefetches nothing: that takes the buffers through which it loads, and gains no time.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
@@ -16,7 +17,7 @@ from torch_disc.runtime.kernels.amx import HALF, SIDE
 from torch_disc.runtime.kernels.code import FLOAT, WORD, Int, Val
 from torch_disc.runtime.kernels.formulas import EpilogueWriter, FormulaRow, Matrix
 from torch_disc.runtime.kernels.int4 import Int4
-from torch_disc.runtime.kernels.microkernel import Microkernel
+from torch_disc.runtime.kernels.microkernel import Microkernel, heights
 from torch_disc.runtime.kernels.stages.gemm.blocked import Blocked
 from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count
 from torch_disc.runtime.kernels.stages.writer import tasks_wanted
@@ -65,21 +66,33 @@ class OnMatrixUnit(Blocked):
                 with k.when(~k.truth(is_held) if self.is_one_pass else True):
                     for weight, panels in zip(weights, packed, strict=True):
                         self.pack(weight, block, start, steps, panels)
-            count = ceil_div(steps, self.run) * gemm.taps
+            self.prefetch_next_block(block, len(weights) - 1, start, is_last)
             for row in k.range(top, end, SIDE):
-                left = self.rows_of_a(a, row, k.min(row + SIDE, end), start, steps)
                 sums = self.sums[:, 0 if self.is_one_pass else row - top :]
-                for i, panels in enumerate(packed):
-                    for column in k.range(0, block.width, SIDE):
-                        b = panels[column // SIDE].unflatten(0, SIDE)
-                        self.multiply_square(left, end - row, b, sums[i, :, column:], count, adds)
+                self.multiply_rows(a, row, k.min(row + SIDE, end), start, steps, packed, block, sums, adds)
                 with k.when(is_last):
                     for i in k.range(0, k.min(SIDE, end - row)):
                         own = [sums[j, i] for j in range(len(weights))]
                         epilogue(k.index_in(gemm.rows, row + i), block.first, block.width, own)
 
-    def multiply_square(self, a: Tile, rows: Val, b: Tile, c: Tile, steps: Int, adds: Val | bool) -> None:
-        amx.multiply(self.k, a, b, c, steps, adds, self.stage.arithmetic is Arithmetic.INT8)
+    def multiply_rows(
+        self, a: Matrix, top: Val, end: Val, start: Int, steps: Int, packed: list[Tile], block: ColumnBlock,
+        sums: Tile, adds: Val | bool,
+    ) -> None:  # fmt: skip
+        """Up to SIDE rows, times each weight's whole block."""
+        left, is_integer = self.rows_of_a(a, top, end, start, steps), self.dtype == Arithmetic.INT8
+        for b, c in self.squares(packed, block, sums):
+            amx.multiply(self.k, left, b, c, ceil_div(steps, self.run) * self.stage.taps, adds, is_integer)
+
+    def squares(self, packed: list[Tile], block: ColumnBlock, sums: Tile) -> Iterator[tuple[Tile, Tile]]:
+        """A loop over the panels, each with its sums."""
+        for i, panels in enumerate(packed):
+            for column in self.k.range(0, block.width, SIDE):
+                yield panels[column // SIDE].unflatten(0, SIDE), sums[i, :, column:]
+
+    def tap_words(self, steps: Int) -> Any:
+        """From one tap of a panel to the next."""
+        return ceil_div(steps, self.run) * HALF
 
     def words(self, factor: Factor, row: FormulaRow, column: Int, ragged: int | None) -> Val:
         if access := factor.stored_as(self.dtype):
@@ -88,11 +101,7 @@ class OnMatrixUnit(Blocked):
 
     def pack(self, weight: Factor, block: ColumnBlock, start: Int, steps: Int, panels: Tile) -> None:
         k, gemm, n, word = self.k, self.stage, block.branch.n, self.schedule.word
-        source, taps, tap_words = (
-            Matrix(k, weight.terms, block.batch),
-            gemm.taps,
-            ceil_div(steps, self.run) * HALF,
-        )
+        source, taps, tap_words = Matrix(k, weight.terms, block.batch), gemm.taps, self.tap_words(steps)
 
         def place(tap: Int, column: Any = 0) -> Tile:
             """[word][column]"""
@@ -160,7 +169,7 @@ class OnMatrixUnit(Blocked):
             return
         for number in k.range(top, end):
             row = a.row(index := k.index_in(gemm.rows, number))
-            images = dict(row.tiles) if self.gathers_a else {}
+            images = dict(row.tiles) if self.stage.gathers_a else {}
             tables = {access: vectors.local(k, gemm.taps, dtype="pointer") for access in images}
             for access, table in tables.items():
                 self.taps.fill(table, images[access], index)
@@ -169,7 +178,7 @@ class OnMatrixUnit(Blocked):
                     row.tiles = {
                         access: images[access].at(table[tap].load()) for access, table in tables.items()
                     }
-                target = self.slab[number - top, tap * ceil_div(steps, self.run) * HALF :]
+                target = self.slab[number - top, tap * self.tap_words(steps) :]
                 for step, ragged in vectors.runs(k, gemm.k, steps, self.run):
                     target[step // self.schedule.word].store(self.words(gemm.a, row, start + step, ragged))
 
@@ -180,8 +189,31 @@ class InPairs(OnMatrixUnit):
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def multiply_square(self, a: Tile, rows: Val, b: Tile, c: Tile, steps: Int, adds: Val | bool) -> None:
-        k, mr = self.k, self.schedule.mr
-        for top in k.range(0, k.min(rows, SIDE), mr):
-            own = [Tile(k, a[top + i].address, "float32") for i in range(mr)]
-            Microkernel(mr, SIDE, BFLOAT16_PAIR)(k, own, b, c[top:], steps * HALF, adds)
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether the microkernel finds its pixels through an indirection table, with no copy."""
+        return (
+            self.stage.gathers_a and self.stage.k % 2 == 0 and self.stage.a.stored_as("bfloat16") is not None
+        )
+
+    def tap_words(self, steps: Int) -> Any:
+        return self.schedule.kc // 2 if self.reads_in_place else super().tap_words(steps)
+
+    def multiply_rows(
+        self, a: Matrix, top: Val, end: Val, start: Int, steps: Int, packed: list[Tile], block: ColumnBlock,
+        sums: Tile, adds: Val | bool,
+    ) -> None:  # fmt: skip
+        k, mr, taps = self.k, self.schedule.mr, self.stage.taps * self.reads_in_place
+        copy = None if taps else self.rows_of_a(a, top, end, start, steps)
+        for row in k.range(0, end - top, mr):
+            left: Tile | list[Tile]
+            if copy is None:
+                left, words = self.indirection_table(a, top + row, end, start), steps // 2
+            else:
+                left = [Tile(k, copy[row + i].address, "float32") for i in range(mr)]
+                words = self.tap_words(steps) * self.stage.taps
+            for height in heights(k, mr, end - top - row):
+                microkernel = Microkernel(height, SIDE, BFLOAT16_PAIR, taps, prefetched=SIDE // 2)
+                for b, c in self.squares(packed, block, sums[:, row:]):
+                    by_tap = b.strided(1).unflatten(0, self.schedule.kc // 2, SIDE) if taps else b
+                    microkernel(k, left, by_tap, c, words, adds, self.ahead)

@@ -9,13 +9,13 @@ from torch_disc.kernel_ir.blocking import round_up
 from torch_disc.kernel_ir.stages import Factor, Gemm
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import Int, Val
-from torch_disc.runtime.kernels.formulas import Matrix
+from torch_disc.runtime.kernels.formulas import EpilogueWriter, Matrix
 from torch_disc.runtime.kernels.microkernel import Microkernel
 from torch_disc.runtime.kernels.prefetcher import Prefetcher
 from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count, bulk, column_block
 from torch_disc.runtime.kernels.stages.writer import Writer
 from torch_disc.runtime.kernels.tiles import Tile, skewed
-from torch_disc.runtime.kernels.words import epilogue_of, steps_per_column, stored_words, word_of
+from torch_disc.runtime.kernels.words import INT8_QUAD, excess, steps_per_column, stored_words, word_of
 
 
 class PackA(Writer[Gemm]):
@@ -29,6 +29,7 @@ class PackA(Writer[Gemm]):
         self.sums = k.scratch(s.mr + s.nc, s.mc)[s.mr :]
         self.by_row = k.scratch(most, s.mc, s.nc)
         self.widened = k.scratch(s.mr, skewed(round_up(s.kc, k.lanes)))
+        self.excesses = k.scratch(s.mc, dtype="int32")
         self.ahead = Prefetcher(k)
 
     def task_count(self, workers: Val) -> Int:
@@ -40,6 +41,9 @@ class PackA(Writer[Gemm]):
         batch = k.index(k.index_in(gemm.batches, number // blocks))
         with k.when(self.held.value.ne(batch)):
             self.pack(Matrix(k, gemm.a.terms, batch))
+            for row in k.range(0, self.rows):
+                if (extra := excess(k, gemm, batch, k.index_in(gemm.rows, row))) is not None:
+                    self.excesses[row].store(extra)
             self.held.value = batch
         for block in column_block(k, gemm, batch, number % blocks, self.schedule.nc):
             for i, weight in enumerate(block.branch.weights):
@@ -48,10 +52,11 @@ class PackA(Writer[Gemm]):
                     readers = [vectors.reader(self.sums[column + j]) for j in range(k.lanes)]
                     target = self.by_row[i, :, column:]
                     vectors.copy_transposed(k, readers, target, self.mc, round_up(self.rows, k.lanes))
-            epilogue = epilogue_of(k, gemm, block.branch, batch)
+            epilogue = EpilogueWriter(k, block.branch, batch)
             for row in k.range(0, self.rows):
                 sums = [self.by_row[i, row] for i in range(len(block.branch.weights))]
-                epilogue(k.index_in(gemm.rows, row), block.first, block.width, sums)
+                extra = self.excesses[row].load() if word_of(gemm) == INT8_QUAD else None
+                epilogue(k.index_in(gemm.rows, row), block.first, block.width, sums, extra)
 
     def panel(self, row: Val) -> Tile:
         return self.packed[row // self.k.lanes].unflatten(0, self.k.lanes)

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_disc.kernel_ir.accesses import Access
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
 from torch_disc.kernel_ir.schedule import panel_words
 from torch_disc.kernel_ir.stages import Branch, Factor
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import Int, Val
-from torch_disc.runtime.kernels.formulas import Matrix
+from torch_disc.runtime.kernels.formulas import EpilogueWriter, Matrix
 from torch_disc.runtime.kernels.microkernel import Microkernel, heights
-from torch_disc.runtime.kernels.prefetcher import Prefetcher
 from torch_disc.runtime.kernels.stages.gemm.blocked import Blocked
 from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count, bulk
 from torch_disc.runtime.kernels.stages.writer import tasks_wanted
 from torch_disc.runtime.kernels.tiles import Tile, skewed
-from torch_disc.runtime.kernels.words import STEPS, epilogue_of, steps_per_column, stored_words, word_of
+from torch_disc.runtime.kernels.words import excess, stored_words, word_of
 
 SLAB = 48  # rows that are copied together: whole register tiles, and whole vectors
 TASKS_PER_WORKER = 6
@@ -27,13 +25,11 @@ class PackB(Blocked):
     def set_up(self) -> None:
         super().set_up()
         k, gemm, s = self.k, self.stage, self.schedule
-        assert not self.gathers_a or getattr(gemm.a.terms[0], "dtype", "") == "float32"
-        self.in_place = None if self.gathers_a else stored_words(gemm.a)
+        assert not self.stage.gathers_a or getattr(gemm.a.terms[0], "dtype", "") == "float32"
+        self.in_place = None if self.stage.gathers_a else stored_words(gemm.a)
         self.panels = k.scratch(s.nc // s.nr, panel_words(gemm, s))
-        self.table = k.scratch(s.mr, gemm.taps, dtype="pointer")
         self.slab = k.scratch(SLAB, skewed(round_up(s.kc, k.lanes)))
         self.sums = k.scratch(self.most_weights, self.mc, s.nc)
-        self.ahead = Prefetcher(k)
 
     def is_one_pass(self, branch: Branch) -> bool:
         return len(branch.weights) == 1 and self.stage.k <= self.schedule.kc
@@ -56,7 +52,7 @@ class PackB(Blocked):
 
     def multiply(self, block: ColumnBlock, top: Val, end: Val, is_held: Val | bool) -> None:
         k, gemm, mr, weights = self.k, self.stage, self.schedule.mr, block.branch.weights
-        a, epilogue = Matrix(k, gemm.a.terms, block.batch), epilogue_of(k, gemm, block.branch, block.batch)
+        a, epilogue = Matrix(k, gemm.a.terms, block.batch), EpilogueWriter(k, block.branch, block.batch)
         is_one_pass = self.is_one_pass(block.branch)
         for index, weight in enumerate(weights):
             is_last_weight = index + 1 == len(weights)
@@ -71,24 +67,25 @@ class PackB(Blocked):
                     self.copy_slab(a, slab, bottom, start, steps)
                     for row in k.range(slab, bottom, mr):
                         sums = self.sums[:, 0 if is_one_pass else row - top :]
-                        rows = [k.index_in(gemm.rows, k.min(row + i, bottom - 1)) for i in range(mr)]
-                        left = self.rows_of_a(a, rows, row - slab, bottom - row, start)
+                        left = self.rows_of_a(a, slab, row, bottom, start)
                         self.prefetch_rows(a, row + mr, end, start, steps)
-                        streams = [x for i in rows for x in epilogue.streams(i)] if is_last_weight else []
+                        rows = self.tile_rows(row, bottom) if is_last_weight else []
+                        streams = [x for i in rows for x in epilogue.streams(i)]
                         self.multiply_rows(
                             left, bottom - row, panels, block, sums[index], steps, adds, streams
                         )
                         with k.when(is_last if is_last_weight else False):
                             for i in k.range(0, k.min(mr, bottom - row)) if is_last_weight else ():
                                 own = [sums[j, i] for j in range(len(weights))]
-                                epilogue(k.index_in(gemm.rows, row + i), block.first, block.width, own)
+                                at = k.index_in(gemm.rows, row + i)
+                                epilogue(at, block.first, block.width, own, excess(k, gemm, block.batch, at))
 
     def multiply_rows(
         self, a: Tile | list[Tile], rows: Val, panels: Tile, block: ColumnBlock, c: Tile, steps: Int,
         adds: Val | bool, streams: list[Tile],
     ) -> None:  # fmt: skip
         """One register tile's rows, times the whole block. `streams` are what the epilogue will touch."""
-        k, s, taps = self.k, self.schedule, self.stage.taps * self.gathers_a
+        k, s, taps = self.k, self.schedule, self.stage.taps * self.stage.gathers_a
         for height in heights(k, s.mr, rows):
             microkernel = Microkernel(height, s.nr, word_of(self.stage), taps, prefetched=s.nr // 2)
             for panel in k.range(0, ceil_div(block.width, s.nr)):
@@ -123,46 +120,18 @@ class PackB(Blocked):
                 readers = [row.reader(tap * gemm.k + start) for row in rows]
                 vectors.copy_transposed(k, readers, place(column)[tap], gemm.k, steps)
 
-    def prefetch_next_block(self, block: ColumnBlock, index: int, start: Int, is_last: Val | bool) -> None:
-        """Along K, or else of the next weight, or else of the next columns."""
-        k, weights = self.k, block.branch.weights
-        with k.when(~k.truth(is_last)):
-            self.prefetch_block(weights[index], block, start + self.schedule.kc)
-        with k.when(is_last):
-            if index + 1 == len(weights):
-                first = block.first + block.width
-                block = block._replace(first=first, width=k.min(block.width, block.branch.n - first))
-            self.prefetch_block(weights[(index + 1) % len(weights)], block, 0)
-
-    def prefetch_block(self, weight: Factor, block: ColumnBlock, start: Int) -> None:
-        k, gemm, s, access = self.k, self.stage, self.schedule, bulk(weight)
-        if self.is_packed:
-            panels = self.in_workspace(weight, block, start)
-            self.ahead.start(panels, ceil_div(block.width, s.nr), panel_words(gemm, s))
-        elif access and not gemm.gathers_weight:
-            along_n = block.first, block.width
-            each = gemm.taps * steps_per_column(weight)
-            along_k = start * each, k.min(s.kc, gemm.k - start) * each
-            (row, rows), (column, columns) = (along_n, along_k) if weight.along_k else (along_k, along_n)
-            corner = k.tile(access)[block.batch, row, column]
-            self.start_prefetch(access, corner, k.select(block.width > 0, rows, 0), columns)
-
     def prefetch_rows(self, a: Matrix, row: Val, end: Val, start: Int, steps: Int) -> None:
         """The weight goes first, since it comes from further away."""
         k, access = self.k, self.in_place
-        if access and access.rows:
+        if access and access.rows and not k.is_in_cache(access):
             with k.when(self.ahead.is_idle() & (row < end)):
                 corner = a.tiles[access][k.index_in(self.stage.rows, row), start]
                 self.start_prefetch(access, corner, self.schedule.mr, steps)
 
-    def start_prefetch(self, access: Access, corner: Tile, rows: Int, columns: Int) -> None:
-        run = columns * STEPS.get(access.dtype, 1)
-        self.ahead.start(corner.strided(self.k.number(access.rows[-1].stride)), rows, run)
-
     def copy_slab(self, a: Matrix, top: Val, bottom: Val, start: Int, steps: Int) -> None:
         """The rows that the microkernel cannot read as they lie."""
         k, factor = self.k, self.stage.a
-        if self.gathers_a or self.in_place:
+        if self.stage.gathers_a or self.in_place:
             return
         if factor.along_k:
             for row in k.range(top, bottom):
@@ -176,18 +145,16 @@ class PackB(Blocked):
             with k.when(self.ahead.is_idle()):
                 self.start_prefetch(access, a.tiles[access][start, top + SLAB], steps, SLAB)
 
-    def rows_of_a(
-        self, a: Matrix, rows: list[Val], in_slab: Val, count: Val, start: Int
-    ) -> Tile | list[Tile]:
-        """For the microkernel. Past the last of `count` rows, it reads that one again."""
+    def tile_rows(self, top: Val, bottom: Val) -> list[Val]:
+        """The indices of a register tile's rows. Past the bottom, it has the last one again."""
+        k = self.k
+        return [k.index_in(self.stage.rows, k.min(top + i, bottom - 1)) for i in range(self.schedule.mr)]
+
+    def rows_of_a(self, a: Matrix, slab: Val, top: Val, bottom: Val, start: Int) -> Tile | list[Tile]:
+        """For the microkernel."""
         k = self.k
         if self.in_place:
-            return [a.tiles[self.in_place][row, start:] for row in rows]
-        if not self.gathers_a:
-            return [self.slab[in_slab + k.min(i, count - 1)] for i in range(len(rows))]
-        [images], indices = a.row(0).tiles.values(), vectors.local(k, len(rows), dtype="int64")
-        for i, row in enumerate(rows):
-            indices[i].store(row)
-        for i in k.range(0, len(rows)):
-            self.taps.fill(self.table[i], images.strided(1)[start:], indices[i].load())
-        return self.table
+            return [a.tiles[self.in_place][row, start:] for row in self.tile_rows(top, bottom)]
+        if not self.stage.gathers_a:
+            return [self.slab[k.min(top + i, bottom - 1) - slab] for i in range(self.schedule.mr)]
+        return self.indirection_table(a, top, bottom, start)
