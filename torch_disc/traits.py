@@ -44,7 +44,7 @@ class Trait(enum.StrEnum):
     SLOW_SORT = enum.auto()
     # It indexes, scans and factorizes one element at a time, so ATen is faster on a large tensor.
     SCALAR_KERNELS = enum.auto()
-    # It calls the C library for each sine or arctangent, while a polynomial is vectorized.
+    # It calls the C library for each sine, arctangent or float64 logarithm, while a polynomial is vectorized.
     SCALAR_TRIGONOMETRY = enum.auto()
     # It converts bfloat16 to float32 even to move it.
     WIDENS_BFLOAT16 = enum.auto()

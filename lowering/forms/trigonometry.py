@@ -31,7 +31,7 @@ def is_worthwhile(x: Value) -> bool:
     return x.dtype.is_floating_point and numel(b.stored_shape(x.shape)) >= FEWEST_ELEMENTS
 
 
-def _odd_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def odd_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     square, total = x * x, hlo.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * square + coefficient
@@ -53,11 +53,11 @@ def _turns(x: Value) -> Value:
 
 def _sine(turns: Value) -> Value:
     mirrored = hlo.where(turns < 0, hlo.full_like(turns, -0.5), 0.5) - turns
-    return _odd_polynomial(hlo.where(hlo.abs(turns) > 0.25, mirrored, turns), _SINE)
+    return odd_polynomial(hlo.where(hlo.abs(turns) > 0.25, mirrored, turns), _SINE)
 
 
 def _cosine(turns: Value) -> Value:
-    return _odd_polynomial(0.25 - hlo.abs(turns), _SINE)
+    return odd_polynomial(0.25 - hlo.abs(turns), _SINE)
 
 
 def circular(name: str, x: Value) -> Value:
@@ -84,7 +84,7 @@ def atan2(y: Value, x: Value) -> Value:
     # Measured from the diagonal where that is nearer, so that the series converges fast.
     is_far = ratio > math.tan(math.pi / 8)
     series = [(-1) ** k / (2 * k + 1) for k in range(_ARCTANGENT_TERMS[x.dtype])]
-    angle = _odd_polynomial(hlo.where(is_far, (ratio - 1) / (ratio + 1), ratio), series)
+    angle = odd_polynomial(hlo.where(is_far, (ratio - 1) / (ratio + 1), ratio), series)
     angle = hlo.where(is_far, angle + math.pi / 4, angle)
     angle = hlo.where(is_steep, math.pi / 2 - angle, angle)
     angle = hlo.where(ieee.has_sign_bit(x), math.pi - angle, angle)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -42,7 +43,7 @@ SHORT = 32  # the longest axis that Trait.FUSES_SHORT_REDUCTIONS allows
 SHORTEST_RUN, LONG_RUN = 4, 8
 LANES = (32, 16)  # a run along the innermost axis takes elements this far apart, so that it fills vectors
 STAGED_ELEMENTS = 1 << 14
-LONGEST_ROW = 1 << 18  # that a kernel reduces
+LONG_ROW, LONGEST_ROW = 1 << 7, 1 << 18  # that repays a kernel as a first stage, and that one reduces
 LONGEST_CHAIN = 64  # of additions to one total, each of which rounds
 
 
@@ -162,7 +163,21 @@ def _axis_by_axis(x: Value, start: Value, body: Callable[[ir.Region], None], axe
     return x
 
 
+def _rows_among(x: Value, axes: Sequence[int]) -> list[int]:
+    """Those of `axes` that are innermost in memory, if they are only some, and a kernel would reduce them."""
+    order = memory_order(x) or range(x.rank)
+    inner = list(itertools.takewhile(axes.__contains__, reversed(order)))
+    if not (x.builder.takes_kernels and 0 < len(inner) < len(axes)):
+        return []
+    shape = x.builder.stored_shape([x.shape[axis] for axis in order])
+    is_long = numel(shape[-len(inner) :]) >= LONG_ROW
+    return inner if is_long and reduces_rows(x.dtype, shape, range(x.rank - len(inner), x.rank)) else []
+
+
 def reduce(x: Value, combine: Combine, identity: Scalar, axes: Iterable[int], keepdim: bool = False) -> Value:
+    axes = list(axes)
+    if combine in (add, maximum, minimum) and (inner := _rows_among(x, axes)):  # as in a batch norm
+        x = reduce_many([x], combine, [identity], inner, keepdim=True)[0]
     return reduce_many([x], combine, [identity], axes, keepdim)[0]
 
 

@@ -308,7 +308,7 @@ _SIZES: dict[type, Callable[[Call, Any, Blocking], Sizes]] = {
     stages.AttentionGradients: _attention_tiles,
     stages.Elementwise: lambda _, __, b: {"nr": min(2 * b.lanes, COLUMN_RUN), "mc": b.task_elements},
     stages.RowReduction: lambda call, stage, b: {"mc": _rows_per_task(call, 2 * stage.columns, b)},
-    stages.ColumnReduction: lambda *_: {"nc": 512},
+    stages.ColumnReduction: lambda *_: {"nc": 1024},
     stages.Scatter: lambda *_: {"kc": 1024},
     stages.Transposition: _transposition,
     stages.RowSwap: lambda *_: {},

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms import complex_math, ieee, trigonometry
+from torch_disc.lowering.forms import complex_math, ieee, logarithms, trigonometry
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ops.arithmetic import SAME_WIDTH_INTEGER
 from torch_disc.lowering.registry import Promote, lowers
@@ -46,7 +46,7 @@ def _logarithm(base: int, x: Value) -> Value:
     if x.dtype.is_complex:
         natural = complex_math.log(x)
         return hlo.complex(hlo.real(natural) / math.log(base), hlo.imag(natural) / math.log(base))
-    estimate = hlo.log(x) * (1 / math.log(base))
+    estimate = logarithms.log(x) * (1 / math.log(base))
     whole = hlo.round_even(estimate)
     if base == 2:  # one of its powers has no fraction bits
         fraction = hlo.bitcast(x, SAME_WIDTH_INTEGER[x.dtype.itemsize]) & (
@@ -64,8 +64,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": hlo.exp,
     "exp2": exp2,
     "expm1": hlo.expm1,
-    "log": ieee.log,
-    "log1p": hlo.log1p,
+    "log": lambda x: logarithms.log(x) if logarithms.is_faster(x) else ieee.log(x),
+    "log1p": logarithms.log1p,
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),
     "sin": functools.partial(trigonometry.circular, "sine"),

@@ -217,28 +217,28 @@ def group_norm(
     return result.reshape(x.shape).to(x.dtype), *(s.reshape(batch, groups).to(dtype) for s in (mean, scale))
 
 
-@decomposes(aten.native_group_norm_backward.default)
+@lowers(aten.native_group_norm_backward.default, widen=True)
 def group_norm_backward(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    mean: torch.Tensor,
-    scale: torch.Tensor,
-    weight: torch.Tensor | None,
-    batch: int,
-    channels: int,
-    pixels: int,
+    grad: Value,
+    x: Value,
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    batch: Dim,
+    channels: Dim,
+    pixels: Dim,
     groups: int,
-    wanted: Sequence[bool],
-) -> tuple[torch.Tensor | None, ...]:
+) -> list[Value]:
     """From the centred input. PyTorch's decomposition subtracts sums, which cancel at a large offset."""
-    wide, shape = opmath(x.dtype), (batch, groups, channels // groups, pixels)
-    dtype, count = mean.dtype, shape[2] * pixels
-    mean, scale = (statistic.to(wide).reshape(batch, groups, 1, 1) for statistic in (mean, scale))
-    grad, centred = grad.to(wide).reshape(shape), x.to(wide).reshape(shape) - mean
-    of_bias, of_weight = grad.sum(3, keepdim=True), (grad * centred).sum(3, keepdim=True) * scale
-    factor = scale if weight is None else scale * _by_group(weight, groups)
-    shift, slope = ((total * factor).sum(2, keepdim=True) / count for total in (of_bias, of_weight))
-    of_input = grad * factor - shift - centred * (slope * scale)
-    of_parameters = (total.sum(0).reshape(channels).to(dtype) for total in (of_weight, of_bias))
-    results = (of_input.reshape(x.shape).to(x.dtype), *of_parameters)
-    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True))
+    shape = (batch, groups, channels // groups, pixels)
+    mean, scale = (hlo.reshape(statistic.to(x.dtype), (batch, groups, 1, 1)) for statistic in (mean, scale))
+    grad, grouped = hlo.reshape(grad, shape), hlo.reshape(x, shape)
+    of_bias = hlo.sum(grad, [3], keepdim=True)
+    of_weight = hlo.sum(grad * (grouped - mean), [3], keepdim=True) * scale
+    factor = scale if weight is None else scale * hlo.reshape(weight.to(x.dtype), (1, *shape[1:3], 1))
+    count = shape[2] * pixels
+    shift, slope = (hlo.sum(total * factor, [2], keepdim=True) / count for total in (of_bias, of_weight))
+    # Centred again, or it would be stored for the second pass.
+    of_input = grad * factor - shift - (grouped - mean) * (slope * scale)
+    of_parameters = (hlo.reshape(hlo.sum(total, [0]), (channels,)) for total in (of_weight, of_bias))
+    return [hlo.reshape(of_input, x.shape), *of_parameters]

@@ -149,6 +149,14 @@ class Vector:
             return int4.read(k, tiles[int4.codes], tiles[int4.scales], self.column, self.lanes)
         return OPERATIONS[term.op](k, *(self[operand] for operand in term.operands))
 
+    def prefetch_next_row(self) -> None:
+        """These columns of it. The processor's own prefetcher stops at each page, and between two passes."""
+        for access, tile in self.row.tiles.items():
+            is_plain = len(access.rows) == 1 and access.columns == DENSE and not access.gather
+            if is_plain and not self.k.is_in_cache(access):
+                row_bytes = self.k.number(access.rows[0].stride) * tile.item_bytes
+                tile[self.column].prefetch(self.lanes, row_bytes)
+
     def store(self, stores: Sequence[Store]) -> None:
         for access, value in [(store.access, self[store.term]) for store in stores]:
             self.row.tiles[access][self.column].write(value, self.count if access.columns else 1)

@@ -130,7 +130,7 @@ class Tile:
         """The two may overlap."""
         self.k.call("memmove", [self.address, source.address, count * self.item_bytes], POINTER)
 
-    def prefetch(self, count: int, ahead_bytes: int = 0, level: int = 2) -> None:
+    def prefetch(self, count: int, ahead_bytes: Int = 0, level: int = 2) -> None:
         for offset in range(0, count * self.item_bytes, CACHE_LINE):
             self.k.prefetch(self.address + (ahead_bytes + offset), level)
 

@@ -176,7 +176,7 @@ LOSSES: dict[Trait, dict[str, Loss]] = {
             "fmod remainder": _elementwise(1.7, 0),
             "sin cos": _elementwise(0, 7),
             "tan asin acos sinh cosh": _elementwise(0, 4),
-            "log log2 log10 erf": _elementwise(0, 2),
+            "erf": _elementwise(0, 2),
         }
     ),
 }

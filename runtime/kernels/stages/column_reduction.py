@@ -45,6 +45,7 @@ class ColumnReductionWriter(Writer[ColumnReduction]):
             for row in map(matrix.row, k.range(top, k.min(top + run, end))):
                 for column, ragged in columns():
                     vector = row.at(first + column, ragged)
+                    vector.prefetch_next_row()
                     for i, term in self.reductions.items():
                         take(self.of_run[i][column], term, vector[term.operands[0]])
             for column, _ in columns():

@@ -81,6 +81,8 @@ class _Passes:
         earlier = {i: k.variable(totals[i].value) for i, t in reductions.items() if t.op == "add" and is_long}
         for column, ragged in vectors.runs(k, self.columns, lanes=lanes):
             vector = self.vector(column, ragged, lanes)
+            if level == 1:  # the row is in the cache by now
+                vector.prefetch_next_row()
             for i, term in reductions.items():
                 value = vector[term.operands[0]]
                 if ragged:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_disc.kernel_ir.accesses import Access
@@ -34,7 +34,8 @@ class Blocked(Writer[Gemm]):
         self.is_packed = s.workspace is not None
         if gemm.window:
             self.taps = Taps(k, gemm.window, gemm.k if self.stage.gathers_a else gemm.branches[0].n)
-            self.table = k.scratch(gemm.taps, TABLE_LANES, dtype="pointer")
+            lines = gemm.taps if gemm.gathers_a else ceil_div(s.kc, TABLE_LANES)
+            self.table = k.scratch(lines, TABLE_LANES, dtype="pointer")
         self.ahead = Prefetcher(k)
         self.held = k.variable(-1)  # the block that the last task packed
 
@@ -107,13 +108,18 @@ class Blocked(Writer[Gemm]):
         for start in k.range(first, k.max(end, first + 1), kc):
             yield start, k.min(kc, end - start), start > first, start + kc >= end
 
-    def weight_row(self, weight: Matrix, block: ColumnBlock, step: Int) -> FormulaRow:
-        """One step along K."""
-        row = weight.row(step)
-        if self.stage.gathers_weight:
-            tap = block.batch % self.taps.window.taps
-            row.tiles = {access: self.taps.one(images, step, tap) for access, images in row.tiles.items()}
-        return row
+    def weight_rows(
+        self, weight: Matrix, block: ColumnBlock, first: Int, steps: Int
+    ) -> Callable[[Int], FormulaRow]:
+        """So many steps along K, by their distance from the first."""
+        k = self.k
+        if not self.stage.gathers_weight:
+            return lambda step: weight.row(first + step)
+        [(access, images)], tap = weight.row(0).tiles.items(), block.batch % self.taps.window.taps
+        for step in k.range(0, steps, TABLE_LANES):
+            pixels = self.taps.one(images, vectors.indices(k, first + step, TABLE_LANES), tap)
+            self.table[step // TABLE_LANES].store(pixels.address)
+        return lambda step: FormulaRow(weight, {access: images.at(self.table.strided(1)[step].load())})
 
     def indirection_table(self, a: Matrix, top: Val, end: Val, start: Int) -> Tile:
         """[row][tap], for a register tile. Past the end, it has the last row again."""

@@ -6,7 +6,8 @@ The matrix unit prefetches nothing: that takes the buffers through which it load
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
@@ -107,8 +108,8 @@ class OnMatrixUnit(Blocked):
             """[word][column]"""
             return panels[column // SIDE].unflatten(0, SIDE)[tap * tap_words :, column % SIDE :]
 
-        def across(step: Int) -> vectors.Read:
-            read = self.weight_row(source, block, step).reader(block.first)
+        def across(row_at: Callable[[Int], FormulaRow], step: Int) -> vectors.Read:
+            read = row_at(step).reader(block.first)
             if Int4.of(weight.terms):  # the one kind of factor whose values are not bfloat16's already
                 return lambda column, ragged: amx.before_truncation(k, read(column, ragged))
             return read
@@ -122,8 +123,8 @@ class OnMatrixUnit(Blocked):
         if not weight.along_k:
             for tap in k.range(0, taps):
                 all_panels = place(tap).strided(SIDE, lambda at: at // SIDE * panels.strides[0] + at % SIDE)
-                first = tap * gemm.k + start
-                amx.pack_across(k, lambda step: across(first + step), steps, all_panels, n, block.width)  # noqa: B023
+                row_at = self.weight_rows(source, block, tap * gemm.k + start, steps)
+                amx.pack_across(k, functools.partial(across, row_at), steps, all_panels, n, block.width)
             return
         for column in k.range(0, block.width, HALF):
             if gemm.taps_last and taps > 1:

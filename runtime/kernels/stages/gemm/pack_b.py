@@ -104,8 +104,9 @@ class PackB(Blocked):
 
         if not weight.along_k:
             for tap in k.range(0, taps):
+                row_at = self.weight_rows(source, block, tap * gemm.k + start, steps)
                 for step in k.range(0, steps):
-                    read = self.weight_row(source, block, tap * gemm.k + start + step).reader(block.first)
+                    read = row_at(step).reader(block.first)
                     for column, ragged in vectors.runs(k, n, block.width):
                         place(column)[tap, step].write(read(column, ragged))
             return
