@@ -43,6 +43,7 @@ def emit_graph(b: Builder, graph: Graph, arguments: Sequence[Any]) -> Any:
     for node in graph.nodes:
         b.pause()
         b.where = f"{node.name} at {node.where}"
+        b.label = b.label if outer else _labels[b][node]
         out = map_leaves(lambda var: specialized_type(b, var) if isinstance(var, Var) else None, node.result)
         try:
             with _location(node, _labels[b].get(node, node.name)):

@@ -22,7 +22,7 @@ from torch_disc.lowering.hlo.symbols import symbol_dtype
 from torch_disc.lowering.ir.context import mlir_context
 from torch_disc.lowering.ir.graph import Graph, Node, TensorType, Var, leaves
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size, inverse, is_static
-from torch_disc.lowering.kernels.emit import Emitted
+from torch_disc.lowering.kernels.emit import Emitted, skipping_nodes
 from torch_disc.lowering.kernels.frozen import Frozen
 from torch_disc.lowering.kernels.selection import take_anchor, use_kernels
 from torch_disc.lowering.kernels.writes.tables import Table
@@ -122,6 +122,7 @@ def lower(
             copied_back=tuple(i for i, _ in copied),
             kernels=tuple(dict.fromkeys(call.spec for call in calls)),
             kernel_ops=tuple(where.partition(" ")[0] for call in calls for where in call.serves if where),
+            skipping=skipping_nodes(calls) if b.symbols else (),
             takes_directory=bool(graph.frozen),
             without_kernels=tuple(f"{where}: {reason}" for where, reason in b.rejections.items()),
         )

@@ -70,9 +70,8 @@ class Program:
     overwrites: tuple[tuple[int, int], ...] = ()
     kernels: tuple[KernelSpec, ...] = ()  # each once, however often the module calls it
     kernel_ops: tuple[str, ...] = ()  # the op, such as "aten.mm", behind each of those calls
-    without_kernels: tuple[
-        str, ...
-    ] = ()  # the ops that were offered to a kernel in vain, each with the reason
+    skipping: tuple[str, ...] = ()  # the labels of the nodes whose kernels skip a bucket's padding
+    without_kernels: tuple[str, ...] = ()  # the ops that no kernel took, each with the reason
     takes_directory: bool = False  # of prepared weights, as its last tensor
     # The outputs in `overwrites` that need no donation. The module returns a meaningless byte for each.
     written_by_kernels: tuple[int, ...] = ()

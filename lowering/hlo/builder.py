@@ -129,6 +129,7 @@ class Builder:
         self.deferred_checks: list[tuple[Value, Check]] | None = None
         self.opaque_true: Value | None = None  # set inside loops, where it stands in for barriers
         self.where = ""  # the op and the user's line that are being lowered
+        self.label = ""  # and that node's label in its graph, or that of the branch or loop around it
         self.unread: set[Hashable] = set()  # the graph's results that nothing reads or returns
         self.operations: list[Operation] = []  # of the present block, if kernels may replace some
         self._tensors: dict[ir.Value, Tensor] = {}
@@ -239,7 +240,9 @@ class Builder:
             captured = [x for op in nested for x in op.operands if x.ir not in inner]
             read, made = [*map(self.tensor, operands), *captured], list(map(self.tensor, values))
             outer.append(
-                Operation(operation, name.rpartition(".")[2], read, made, attributes, nested, self.where)
+                Operation(
+                    operation, name.rpartition(".")[2], read, made, attributes, nested, self.where, self.label
+                )
             )
             for tensor in made:
                 tensor.producer = outer[-1]

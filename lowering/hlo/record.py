@@ -46,3 +46,4 @@ class Operation:
     attributes: Mapping[str, Any]
     nested: list[Operation]  # in its regions
     where: str  # the ATen op and the user's line
+    label: str

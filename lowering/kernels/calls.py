@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from jaxlib.mlir import ir
 
@@ -14,10 +16,10 @@ from torch_disc.kernel_ir.accesses import DENSE, Access, Argument, Axis, Extent,
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
 from torch_disc.kernel_ir.graph import Buffer, Memory
 from torch_disc.kernel_ir.schedule import Schedule, Split
-from torch_disc.kernel_ir.stages import Stage
+from torch_disc.kernel_ir.stages import Attention, AttentionGradients, FlexAttention, Stage
 from torch_disc.lowering.hlo.builder import Builder, Type, Value
 from torch_disc.lowering.hlo.record import Operation, Tensor
-from torch_disc.lowering.ir.shapes import Dim, NeedsStaticSizes, Shape, is_static, numel
+from torch_disc.lowering.ir.shapes import Dim, NeedsStaticSizes, Shape, is_static, numel, to_sympy
 from torch_disc.lowering.kernels.views import Matrices, Modes, Unpadded
 
 PART_UNIT = 32  # a part of a split reduction starts where a vector does, or a step of a matrix unit
@@ -25,6 +27,11 @@ PART_UNIT = 32  # a part of a split reduction starts where a vector does, or a s
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _changing_factors(shape: Sequence[Dim]) -> collections.Counter[sympy.Expr]:
+    sizes = (to_sympy(size) for size in shape if not is_static(size))
+    return collections.Counter(x for size in sizes for x in sympy.Mul.make_args(size) if not x.is_number)
 
 
 class Layout(NamedTuple):
@@ -51,6 +58,7 @@ class Call:
     stage: Stage
     work: float
     serves: Sequence[str]  # the ATen op and the user's line of each part
+    labels: list[str]  # of the nodes whose work it does
     locations: tuple[list[ir.Location], list[ir.Location]]  # of what it exists for, and of all its parts
 
     def __init__(self, b: Builder) -> None:
@@ -62,6 +70,7 @@ class Call:
         self.rows_are_sequences = False  # a bucket of them often holds just a few
         self._operands: list[Tensor] = []
         self._results: list[Type] = []
+        self._extents = list[Dim]()  # the sizes of all their axes
 
     def argument(self, *factors: Dim) -> Argument:
         """Their product."""
@@ -83,6 +92,7 @@ class Call:
 
     def extent(self, shape: Sequence[Dim]) -> Extent:
         """Of some axes taken as one, without their padding."""
+        self._extents += shape
         count, shape = self.argument(*shape), [size for size in shape if size != 1]
         if is_static(*shape[1:]):
             return Extent(count)
@@ -166,6 +176,14 @@ class Call:
             self.schedule = Schedule(split=Split(*map(self.argument, (parts, part, size))))
         return min(part, length)
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether its work follows the true sizes: each that changes in a result is in one of its extents."""
+        if isinstance(self.stage, Attention | FlexAttention | AttentionGradients):
+            return True
+        extents = _changing_factors(self._extents)
+        return bool(extents) and all(_changing_factors(shape) <= extents for _, shape in self._results)
+
     def emit(
         self, stage: Stage, work: float, parts: Sequence[Operation] = (), anchors: int = 1
     ) -> list[Value]:
@@ -175,6 +193,7 @@ class Call:
         """
         b, self.stage, self.work = self.b, stage, work
         self.serves = list(dict.fromkeys(op.where for op in parts)) or [b.where]
+        self.labels = [op.label for op in parts] or [b.label]
         locations = [op.ir.location for op in parts] or [ir.Location.current]
         self.locations = locations[:anchors], locations
         with locations[0]:

@@ -19,7 +19,7 @@ from torch_disc.lowering.hlo.locations import served_location
 from torch_disc.lowering.hlo.record import Operation
 from torch_disc.lowering.ir.shapes import Dim, Shape, is_static, numel
 from torch_disc.lowering.kernels.block import Block
-from torch_disc.lowering.kernels.calls import PendingKernel
+from torch_disc.lowering.kernels.calls import Call, PendingKernel
 from torch_disc.specs import KernelSpec
 
 TYPED_FFI = 4
@@ -28,6 +28,7 @@ TYPED_FFI = 4
 class Emitted(NamedTuple):
     spec: KernelSpec
     serves: Sequence[str]  # the ATen op and the user's line of each part
+    stages: Sequence[Call]
 
 
 def emit(block: Block) -> list[Emitted]:
@@ -39,8 +40,17 @@ def emit(block: Block) -> list[Emitted]:
         locations = (itertools.chain(*(call.locations[i] for call in kernel.calls)) for i in (0, 1))
         with served_location(*locations):
             _replace(block, op, kernel, specs(graph).name, arguments)
-        emitted.append(Emitted(specs(graph), [where for call in kernel.calls for where in call.serves]))
+        serves = [where for call in kernel.calls for where in call.serves]
+        emitted.append(Emitted(specs(graph), serves, kernel.calls))
     return emitted
+
+
+def skipping_nodes(emitted: Sequence[Emitted]) -> tuple[str, ...]:
+    """The labels of the nodes whose longest stage skips a bucket's padding."""
+    calls = sorted((call for each in emitted for call in each.stages), key=lambda call: call.work)
+    longest = {label: call for call in calls for label in call.labels}
+    skipping = {call for call in calls if call.skips_padding}
+    return tuple(sorted(label for label, call in longest.items() if call in skipping))
 
 
 def _graph(op: Operation, kernel: PendingKernel, is_last: bool) -> tuple[KernelGraph, list[Shape]]:

@@ -42,7 +42,8 @@ class Group:
         self._waiting: set[Operation] = set()  # others that read a member's result, directly or not
         self._stored: dict[object, int] = {}  # the call's result for each term
         self._results: dict[Tensor, int] = {}
-        self._inlined = 0
+        self._offered = 0  # producers that a formula was asked to take in
+        self._inlined: list[Operation] = []
         self.is_full = False  # whether it stopped growing for lack of room
 
     def holds(self, x: Tensor) -> bool:
@@ -103,8 +104,10 @@ class Group:
             return can_pass and all(is_private(user, depth + 1) for user in op.results[0].users)
 
         def inlines(op: Operation) -> bool:
-            self._inlined += 1
-            return self._inlined <= LONGEST_INLINED and is_private(op)
+            self._offered += 1
+            if is_taken := self._offered <= LONGEST_INLINED and is_private(op):
+                self._inlined.append(op)
+            return is_taken
 
         return Terms(inlines)
 
@@ -134,6 +137,7 @@ class Group:
         count, parts = len(b.operations), list(dict.fromkeys([*anchors, *self.members]))
         with self.seed.ir.location:
             values = self.call.emit(stage, work, parts, len(anchors) or 1)
+            self.call.labels += (op.label for op in self._inlined)
             results = finish(values) if finish else {x: values[i] for x, i in self._results.items()}
             for x, value in results.items():
                 if b.stored_shape(value.shape) != x.shape:

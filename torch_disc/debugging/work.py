@@ -3,67 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.utils import flop_counter
 
-from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves, map_leaves
+from torch_disc.lowering.ir.flops import flops
+from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves
 from torch_disc.lowering.ir.shapes import Size, substitute
 
-Shape = tuple[int, ...]
-
-
-def _product(x: Shape, *_: Any, out: Shape) -> int:
-    return 2 * math.prod(out) * x[-1]
-
-
-def _biased_product(bias: Shape, x: Shape, *_: Any, out: Shape) -> int:
-    return _product(x, out=out)
-
-
-def _grouped_product(x: Shape, y: Shape, *_: Any, out: Shape) -> int:
-    """Of two matrices, the groups divide K. In the other forms they divide M or N."""
-    return _product(x, out=out[1:] if len(x) == len(y) == 2 else out)
-
-
-def _convolution(x: Shape, weight: Shape, *rest: Any, out: Shape) -> int:
-    return flop_counter.conv_flop_count(list(x), list(weight), list(out), transposed=rest[4])
-
-
-def _convolution_backward(gradient: Shape, x: Shape, weight: Shape, *rest: Any, out: Any) -> int:
-    """Each of the two gradients costs what the forward did."""
-    return _convolution(x, weight, *rest, out=gradient) * sum(rest[-1][:2])
-
-
-def _attention(query: Shape, key: Shape, value: Shape, *_: Any, out: Any) -> int:
-    return 2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
-
-
-def _attention_backward(gradient: Shape, query: Shape, key: Shape, value: Shape, *_: Any, out: Any) -> int:
-    """The scores are computed again, and then four products give the gradients."""
-    return 2 * math.prod(query[:-1]) * key[-2] * (3 * key[-1] + 2 * value[-1])
-
-
-def _recurrence(x: Shape, input_weight: Shape, hidden_weight: Shape, *_: Any, out: Any) -> int:
-    return 2 * math.prod(x[:-1]) * (math.prod(input_weight) + math.prod(hidden_weight))
-
-
-_PRODUCTS = ("mm", "bmm", "mv", "dot", "_int_mm", "_weight_int8pack_mm", "_weight_int4pack_mm_for_cpu")
-# A multiply-add counts as two, and no other op is counted, as in torch.utils.flop_counter.
-_FORMULAS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(_PRODUCTS, _product),
-    **dict.fromkeys(("addmm", "baddbmm"), _biased_product),
-    **dict.fromkeys(("convolution", "_convolution"), _convolution),
-    "convolution_backward": _convolution_backward,
-    "_grouped_mm": _grouped_product,
-    "grouped_mm": _grouped_product,
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    "mkldnn_rnn_layer": _recurrence,
-}
 # They read only as much of their first operand as they return.
 _GATHERS = ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
 # They touch only as much of their first operand as their last has.
@@ -88,11 +37,8 @@ class Work:
         self._written = {new for new, _ in graph.overwrites}
 
     def flops(self, node: Node) -> int:
-        namespace, _, name = node.name.partition(".")
-        if namespace not in ("aten", "disc") or name not in _FORMULAS:
-            return 0
-        args, out = map_leaves(self._known, (node.args, node.result))
-        return 0 if any(leaves((args, out), Size)) else _FORMULAS[name](*args, out=out)
+        count = self._known(flops(node))
+        return 0 if isinstance(count, Size) else count
 
     def boundary(self, nodes: Collection[Node]) -> tuple[list[Var], list[Var]]:
         """What these nodes read that others made, and what they make that others read."""

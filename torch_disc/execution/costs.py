@@ -17,16 +17,12 @@ import torch
 from torch_disc.execution.codegen import size_function
 from torch_disc.kernel_ir.cost import MULTIPLY_ADDS_PER_BYTE
 from torch_disc.lowering.caches import ATTENTION, unpadded_caches
+from torch_disc.lowering.ir.flops import flops
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves, map_leaves
 from torch_disc.lowering.ir.shapes import Dim, Shape, Size, is_static, numel, symbols_of
 from torch_disc.torch_private.symbolic import ValueRanges, bound_sympy
 
 CALL_BYTES, PADDED_TENSOR_BYTES = 150_000, 50_000  # Python's work for a call, and for each tensor in a bucket
-
-_PRODUCTS = frozenset({"aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"})
-_ATTENTION = "aten._scaled_dot_product_"
-_NORMS = frozenset({"aten.native_layer_norm", "aten._fused_rms_norm", "aten._softmax"})
-_REDUCTIONS = frozenset({"aten.mean", "aten.sum", "aten.amax", "aten.var", "aten.var_mean"})
 
 
 class Estimate(NamedTuple):
@@ -42,7 +38,9 @@ class Costs:
         self._body = body
         self._symbols = list(leaves(body.inputs, Size))
         self._known = symbols_of(self._symbols)
-        self._kernel_ops = {node.name for node in body.nodes if has_kernels and _may_get_kernel(node)}
+        # The nodes whose kernels skip padding. Until a lowering tells, those are all that products lead to.
+        self._skipping = _products_and_after(body) if has_kernels else set()
+        self._are_known = not has_kernels
         self._caches = unpadded_caches(body) if has_kernels else {}
         self._count_tensors()
 
@@ -64,12 +62,15 @@ class Costs:
     def has_caches(self) -> bool:
         return bool(self._caches)
 
-    def keep_kernels(self, ops: Collection[str]) -> bool:
-        """Learn which ops really got a kernel. Returns whether that changes the estimates."""
-        if self._kernel_ops.issubset(ops):
-            return False
-        self._kernel_ops.intersection_update(ops)
-        if ATTENTION not in self._kernel_ops:
+    def learn_kernels(self, labels: Collection[str]) -> bool:
+        """From a bucket's `Program.skipping`. Returns whether that changes the estimates."""
+        skipping = {node for node, label in self._body.labels().items() if label in labels}
+        if self._are_known:  # they only get fewer, so that revising a bucket comes to an end
+            if self._skipping <= skipping:
+                return False
+            skipping &= self._skipping
+        self._skipping, self._are_known = skipping, True
+        if self._caches and all(node.name != ATTENTION for node in skipping):
             self._caches = {}
             self._count_tensors()
         vars(self).pop("_evaluate", None)
@@ -105,15 +106,11 @@ class Costs:
     @functools.cached_property
     def _evaluate(self) -> Any:
         known = set(self._tensors)
-        kernels = {
-            node for node in self._body.nodes if node.name in self._kernel_ops and _may_get_kernel(node)
-        }
-        # XLA fuses a pointwise op into the next. So does the kernel of a norm or a reduction.
-        fusing = {node for node in kernels if node.name in _NORMS | _REDUCTIONS}
+        # XLA fuses a pointwise op into the next. So does a kernel, unless it is a product's.
+        fusing = {node for node in self._skipping if not flops(node)}
         readers = (node for node in self._body.nodes if not _is_pointwise(node) and node not in fusing)
         stored = set(self._body.outputs).union(*(node.inputs for node in readers))
         skipping, padded = _Sum(), _Sum()
-        from_kernels: set[Var] = set()
         for node in _distinct(self._body.nodes) if self._caches else self._body.nodes:
             if not known.issuperset(node.inputs + node.outputs) or not self._unpadded.isdisjoint(
                 node.outputs
@@ -121,14 +118,10 @@ class Costs:
                 continue
             if self._caches and _converts_weights(node):
                 continue
-            is_free = node.is_view or node.name in ("aten.clone", "aten._unsafe_view")
-            is_epilogue = (is_free or _is_pointwise(node)) and not from_kernels.isdisjoint(node.inputs)
-            if is_epilogue or (node in kernels and not node.name.startswith(_ATTENTION)):
-                from_kernels.update(node.outputs)
-            work = skipping if node in kernels or is_epilogue else padded
-            if not is_free:
+            if not node.is_view and node.name not in ("aten.clone", "aten._unsafe_view"):
+                work = skipping if node in self._skipping else padded
                 work.add_tensors((var for var in node.outputs if var in stored or not _is_pointwise(node)), 2)
-                work.add_products(node)
+                work.add_product(node)
         sides = [_Sum().add_tensors(side).summed() for side in self._changing]
         padded_tensors = _changing(var for var in self._tensors if var not in self._unpadded)
         shapes = {(var.tensor.dtype.itemsize, *var.tensor.shape) for var in padded_tensors}
@@ -146,16 +139,10 @@ class _Sum(collections.Counter[Shape]):
             self[var.tensor.shape] += passes * var.tensor.dtype.itemsize * MULTIPLY_ADDS_PER_BYTE
         return self
 
-    def add_products(self, node: Node) -> None:
-        operands = list(leaves(node.args, Var))
-        if node.name in _PRODUCTS:
-            self[(*node.outputs[0].tensor.shape, operands[-2].tensor.shape[-1])] += 1
-            self.add_tensors(operands[-1:])
-        elif node.name.startswith(_ATTENTION) and {"query", "key"} <= node.arguments.keys():
-            self[(*node.arguments["query"].tensor.shape, node.arguments["key"].tensor.shape[-2])] += 2
-        elif node.name in ("aten.convolution", "aten.convolution_backward"):
-            result = node.arguments.get("grad_output", node.outputs[0])
-            self[(*result.tensor.shape, *node.arguments["weight"].tensor.shape[1:])] += 1
+    def add_product(self, node: Node) -> None:
+        if count := flops(node):
+            self[(count // 2,)] += 1
+            self.add_tensors(var for var in node.inputs if is_static(*var.tensor.shape))  # its weights
 
     def summed(self) -> Dim:
         return sum(factor * numel(shape) for shape, factor in self.items())
@@ -197,12 +184,11 @@ def _is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.op, "tags", ())
 
 
-def _may_get_kernel(node: Node) -> bool:
-    """A kernel takes its count of rows at run time, and is built for their width."""
-    if node.name in _PRODUCTS:
-        return is_static(*list(leaves(node.args, Var))[-1].tensor.shape[-2:])
-    if node.name in _REDUCTIONS:
-        axes, shape = node.arguments.get("dim"), node.inputs[0].tensor.shape
-        return list(axes or ()) in ([-1], [len(shape) - 1]) and is_static(*shape[-1:])
-    is_known = node.name in _NORMS or node.name.startswith(_ATTENTION)
-    return is_known and is_static(*node.inputs[0].tensor.shape[-1:])
+def _products_and_after(body: Graph) -> set[Node]:
+    reached, nodes = set[Var](), set[Node]()
+    for node in body.nodes:
+        sums_padding = not _changing(var for var in node.outputs if var.type)  # as a weight's gradient does
+        if not sums_padding and (flops(node) or not reached.isdisjoint(node.inputs)):
+            reached.update(node.outputs)
+            nodes.add(node)
+    return nodes

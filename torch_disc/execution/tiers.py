@@ -171,11 +171,13 @@ class Policy:
         self._start_window()
 
     def revised(self, variant: Variant, values: Sequence[Any], program: Program) -> Variant:
-        """What to build instead, if the lowered program has fewer kernels than its buckets counted on."""
-        if variant.tier != "bucket" or not self._costs.keep_kernels(program.kernel_ops):
+        """What to build instead, now that a lowering has shown which of the work skips padding."""
+        if variant.tier != "bucket" or not self._costs.learn_kernels(program.skipping):
             return variant
         self.note_loaded(self._loaded)
-        return self.own(values)
+        true = self._costs.at(values)
+        will_do = self._is_wide(true) and self._is_tolerable(variant, values, true)
+        return variant if will_do else self.own(values)
 
     def step_down(self, variant: Variant, values: Sequence[Any]) -> bool:
         """A rule needed more than `variant` tells. Returns False if nothing more can be known."""

@@ -105,11 +105,11 @@ def encoder():
     return region
 
 
-def simulate(region, shapes, kernel_ops=None):
+def simulate(region, shapes, has_kernels=True):
     """The limits of what a policy has built, and how many calls it left to ATen."""
     capabilities = dataclasses.replace(region.site.capabilities, traits={Trait.GENERATED_KERNELS})
-    ops = [node.name for node in region.body.nodes] if kernel_ops is None else kernel_ops
-    program = Program("", "", (), (), kernel_ops=tuple(ops))
+    skipping = [label for label in region.body.labels().values() if has_kernels and "embedding" not in label]
+    program = Program("", "", (), (), skipping=tuple(skipping))
     axes = region.body.nodes[0].outputs[0].tensor.shape[:2]
     order = [axes.index(symbol) for symbol in leaves(region.body.inputs, Size)]
     policy, loaded, missed = tiers.Policy(region.body, capabilities), [], 0
@@ -159,7 +159,21 @@ def test_a_wide_bucket_computes_the_true_sizes_alone():
 
 
 def test_without_its_kernels_a_region_takes_narrow_buckets(encoder):
-    assert simulate(encoder, [(8, 40)], kernel_ops=())[0] == [((2, 8), (2, 48))]
+    assert simulate(encoder, [(8, 40)], has_kernels=False)[0] == [((2, 8), (2, 48))]
+
+
+@pytest.mark.parametrize(("dtype", "buckets"), [(torch.float32, 1), (torch.float64, 2)], ids=str)
+def test_the_lowering_tells_which_work_skips_padding(dtype, buckets):
+    """No kernel takes a float64 convolution."""
+    model = (
+        nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 1)).to(dtype).requires_grad_(False)
+    )
+    compiled = compile_whole(model, dynamic=None)
+    with counting() as change:
+        for batch in (6, 14):
+            torch._dynamo.mark_dynamic(x := torch.randn(batch, 64, 10, 10, dtype=dtype), 0)
+            assert_same(compiled(x), model(x), **LOOSE)
+    assert built(change) == buckets
 
 
 def test_a_region_outlives_its_compilers_up_to_a_bound(monkeypatch, tmp_path):
