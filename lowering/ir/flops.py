@@ -62,12 +62,16 @@ _FORMULAS: dict[str, Callable[..., Dim]] = {
 }
 
 
-def flops(node: Node) -> Dim:
+def is_product(node: Node) -> bool:
     namespace, _, name = node.name.partition(".")
-    if namespace not in ("aten", "disc") or name not in _FORMULAS:
+    return namespace in ("aten", "disc") and name in _FORMULAS
+
+
+def flops(node: Node) -> Dim:
+    if not is_product(node):
         return 0
     args, out = map_leaves(_shape, (node.args, node.result))
-    return _FORMULAS[name](*args, out=out)
+    return _FORMULAS[node.name.partition(".")[2]](*args, out=out)
 
 
 def _shape(value: Any) -> Any:

@@ -17,7 +17,7 @@ import torch
 from torch_disc.execution.codegen import size_function
 from torch_disc.kernel_ir.cost import MULTIPLY_ADDS_PER_BYTE
 from torch_disc.lowering.caches import ATTENTION, unpadded_caches
-from torch_disc.lowering.ir.flops import flops
+from torch_disc.lowering.ir.flops import flops, is_product
 from torch_disc.lowering.ir.graph import Graph, Node, Var, leaves, map_leaves
 from torch_disc.lowering.ir.shapes import Dim, Shape, Size, is_static, numel, symbols_of
 from torch_disc.torch_private.symbolic import ValueRanges, bound_sympy
@@ -107,7 +107,7 @@ class Costs:
     def _evaluate(self) -> Any:
         known = set(self._tensors)
         # XLA fuses a pointwise op into the next. So does a kernel, unless it is a product's.
-        fusing = {node for node in self._skipping if not flops(node)}
+        fusing = {node for node in self._skipping if not is_product(node)}
         readers = (node for node in self._body.nodes if not _is_pointwise(node) and node not in fusing)
         stored = set(self._body.outputs).union(*(node.inputs for node in readers))
         skipping, padded = _Sum(), _Sum()
@@ -140,8 +140,8 @@ class _Sum(collections.Counter[Shape]):
         return self
 
     def add_product(self, node: Node) -> None:
-        if count := flops(node):
-            self[(count // 2,)] += 1
+        if is_product(node):
+            self[(flops(node) // 2,)] += 1
             self.add_tensors(var for var in node.inputs if is_static(*var.tensor.shape))  # its weights
 
     def summed(self) -> Dim:
@@ -188,7 +188,7 @@ def _products_and_after(body: Graph) -> set[Node]:
     reached, nodes = set[Var](), set[Node]()
     for node in body.nodes:
         sums_padding = not _changing(var for var in node.outputs if var.type)  # as a weight's gradient does
-        if not sums_padding and (flops(node) or not reached.isdisjoint(node.inputs)):
+        if not sums_padding and (is_product(node) or not reached.isdisjoint(node.inputs)):
             reached.update(node.outputs)
             nodes.add(node)
     return nodes
