@@ -23,8 +23,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_disc.execution.codegen import python_function
 from torch_disc.lowering.ir.graph import Graph
 from torch_disc.runtime import forking
+from torch_disc.runtime.addresses import Addresses, addresses_of
 from torch_disc.runtime.kernels.directory import new_directory
-from torch_disc.torch_private.tensors import version
+from torch_disc.torch_private.tensors import counted_version
 
 WATCHED_WHOLE = 4096  # elements
 # Of a larger weight: reading it all would cost what folding saves. No usual count of rows is a multiple.
@@ -68,7 +69,8 @@ class _Watch:
         self.identities = frozenset(map(id, weights))
         self.was_stepped = False
         self._weights = [weakref.ref(x, on_release) for x in weights]
-        self._marks = _marks(weights)
+        self._is_counted = [not x.is_inference() for x in weights]  # the others have no version
+        self._marks = self._marks_of(weights)
         # As views, they also keep an address from being used again.
         self._probes: dict[Any, list[torch.Tensor]] = defaultdict(list)
         for x in weights:
@@ -81,8 +83,13 @@ class _Watch:
         return (
             self.was_stepped
             or not all(map(operator.is_, weights, map(operator.call, self._weights)))
-            or _marks(weights) != self._marks
+            or self._marks_of(weights) != self._marks
             or [read() for read in self._readers] != self._values  # last, since it reads at the old addresses
+        )
+
+    def _marks_of(self, weights: Sequence[torch.Tensor]) -> tuple[Addresses, list[int]]:
+        return addresses_of(weights), list(
+            map(counted_version, itertools.compress(weights, self._is_counted))
         )
 
 
@@ -100,10 +107,6 @@ def _array_at(probe: torch.Tensor) -> np.ndarray:
     size, step = probe.element_size(), probe.stride(0) * probe.element_size()
     memory: Any = (ctypes.c_char * (len(probe) * step)).from_address(probe.data_ptr())
     return np.ndarray(len(probe), f"u{size}" if size <= 8 else f"V{size}", memory, strides=(step,))
-
-
-def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
-    return [*map(version, weights), *map(torch.Tensor.data_ptr, weights)]
 
 
 def _probe(x: torch.Tensor) -> torch.Tensor:

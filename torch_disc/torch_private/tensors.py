@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch._C import _from_dlpack as from_dlpack  # the public one spends microseconds on other arguments
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
@@ -36,6 +38,9 @@ def version_witness(tensor: torch.Tensor) -> torch.Tensor:
     witness = tensor.detach()
     witness.data = tensor.new_empty(0)
     return witness
+
+
+counted_version = operator.attrgetter("_version")  # it raises for a tensor made in inference mode
 
 
 def version(tensor: torch.Tensor) -> int:
