@@ -68,7 +68,7 @@ class Call:
         self.arguments: list[Shape] = []  # the factors of each
         self.pixels: int | None = None  # the buffer of the channels-last images that its window slides over
         self.rows_are_sequences = False  # a bucket of them often holds just a few
-        self._operands: list[Tensor] = []
+        self.operands: list[Tensor] = []
         self._results: list[Type] = []
         self._extents = list[Dim]()  # the sizes of all their axes
 
@@ -117,8 +117,8 @@ class Call:
         """Another operand. Gives its buffer."""
         if x.is_unpadded and not skips_padding:
             raise NeedsStaticSizes("the sizes of a cache that a kernel other than attention reads")
-        self._operands.append(x)
-        return self.add_buffer(Buffer(memory, len(self._operands)), layout)
+        self.operands.append(x)
+        return self.add_buffer(Buffer(memory, len(self.operands)), layout)
 
     def give(self, dtype: torch.dtype, shape: Sequence[Dim], layout: Layout | None = None) -> int:
         """Another result, row-major. Gives its buffer."""
@@ -197,6 +197,12 @@ class Call:
         locations = [op.ir.location for op in parts] or [ir.Location.current]
         self.locations = locations[:anchors], locations
         with locations[0]:
-            results = b.emit_many("custom_call", list(map(b.value, self._operands)), self._results)
-        b.kernel_calls[b.operations[-1]] = PendingKernel([self], len(self._operands), [])
+            results = b.emit_many("custom_call", list(map(b.value, self.operands)), self._results)
+        b.kernel_calls[b.operations[-1]] = PendingKernel([self], len(self.operands), [])
         return results
+
+    def also_serves(self, parts: Sequence[Operation]) -> None:
+        """Producers that one of its formulas has taken in."""
+        self.serves = list(dict.fromkeys([*self.serves, *(op.where for op in parts)]))
+        self.labels += (op.label for op in parts)
+        self.locations[1].extend(op.ir.location for op in parts)

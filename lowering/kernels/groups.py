@@ -16,12 +16,13 @@ from torch_disc.lowering.ir.shapes import Dim
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.terms import Sizes, Terms, is_elementwise
-from torch_disc.lowering.kernels.views import Matrices, Move, is_widening
+from torch_disc.lowering.kernels.views import Matrices, Move, is_widening, source_of
 
 REACH = 96  # operations past the last member, in which another is looked for
 MOST_MEMBERS, MOST_OPERANDS, MOST_RESULTS = 512, 40, 32  # a call has room for 128 buffers
 LONGEST_INLINED = 48
-_COSTLY = {"exponential", "log", "log_plus_one", "logistic", "tanh", "erf", "divide", "sqrt", "rsqrt"}
+COSTLY = {"exponential", "log", "log_plus_one", "logistic", "tanh", "erf", "divide", "sqrt", "rsqrt"}
+_UNFUSED = {"custom_call", "optimization_barrier", "dot_general", "convolution", "scatter", "return"}
 
 Finish = Callable[[Sequence[Value]], dict[Tensor, Value]]
 
@@ -76,7 +77,7 @@ class Group:
         """Leave out a last cheap step whose operands are stored anyway: its reader can take it."""
         for op in reversed(list(self.members)[1:]):
             if (
-                op.name in _COSTLY
+                op.name in COSTLY
                 or op.name == "optimization_barrier"
                 or not (is_elementwise(op) or Move.of(op))
             ):
@@ -137,7 +138,7 @@ class Group:
         count, parts = len(b.operations), list(dict.fromkeys([*anchors, *self.members]))
         with self.seed.ir.location:
             values = self.call.emit(stage, work, parts, len(anchors) or 1)
-            self.call.labels += (op.label for op in self._inlined)
+            self.call.also_serves(self._inlined)
             results = finish(values) if finish else {x: values[i] for x, i in self._results.items()}
             for x, value in results.items():
                 if b.stored_shape(value.shape) != x.shape:
@@ -149,6 +150,18 @@ def _is_constant(x: Tensor) -> bool:
     while x.producer and x.producer.name in ("broadcast_in_dim", "reshape", "transpose", "convert"):
         x = x.producer.operands[0]
     return x.producer is not None and x.producer.name == "constant"
+
+
+def is_in_memory(x: Tensor) -> bool:
+    while source := source_of(x, ()):
+        if source[0].numel < x.numel:
+            return False
+        x = source[0]
+    return x.producer is None or is_stored_anyway(x)
+
+
+def is_stored_anyway(x: Tensor) -> bool:
+    return any(op and op.name in _UNFUSED for op in (x.producer, *x.users_past_reshapes()))
 
 
 def fills_padding(group: Group, op: Operation) -> bool:

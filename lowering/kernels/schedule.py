@@ -16,6 +16,7 @@ from torch_disc.kernel_ir.calling import STAGE_SCRATCH_BYTES
 from torch_disc.kernel_ir.graph import Buffer, Memory, parts_of
 from torch_disc.kernel_ir.schedule import (
     MOST_KEY_PARTS,
+    PAIRED_ROWS,
     ComputeAt,
     Form,
     Schedule,
@@ -34,7 +35,6 @@ DEEPEST_GEMV = 1 << 16
 LARGEST_PACKING = STAGE_SCRATCH_BYTES // 2  # of one panel with all its taps, or of all the rows of A
 # On a matrix unit: the side of its square of sums, and its steps along K in a block and in one pass.
 UNIT_SIDE, UNIT_BLOCK_STEPS, UNIT_MOST_STEPS = 32, 32, 144
-PAIRED_ROWS = 8  # of a register tile, where vectors stand in for the unit
 
 
 def schedule(block: Block, frozen: Frozen) -> None:
@@ -283,8 +283,9 @@ def _attention_tiles(call: Call, stage: object, blocking: Blocking) -> Sizes:
 def _attention(call: Call, stage: stages.Attention, blocking: Blocking) -> Sizes:
     if call.bound(stage.queries) <= GEMV_ROWS:
         return {"form": Form.GEMV, "kc": blocking.decoding_keys}
-    is_bfloat16 = {x.dtype for x in (stage.query, stage.key, stage.value, stage.result)} == {"bfloat16"}
-    form = Form.MATRIX_UNIT if blocking.has_matrix_unit and is_bfloat16 else Form.PLAIN
+    kinds, form = {stage.query.kind, stage.key.kind, stage.value.dtype, stage.result.dtype}, Form.PLAIN
+    if kinds == {"bfloat16"} and blocking.packs_pairs(stage.key_width):
+        form = Form.MATRIX_UNIT if blocking.has_matrix_unit else Form.PAIRS
     return {"form": form, **_attention_tiles(call, stage, blocking)}
 
 

@@ -15,6 +15,7 @@ from torch_disc.lowering.kernels.frozen import Frozen
 from torch_disc.lowering.kernels.fuse import fuse
 from torch_disc.lowering.kernels.match import (
     attention,
+    attention_prologues,
     chains,
     column_reduction,
     convolution,
@@ -79,6 +80,7 @@ def use_kernels(
         for table in tables:
             table.prepare_reads(block)
         _match_seeds(block)
+        attention_prologues.match_prologues(block)
         fuse(block, frozen)
         written = match_updates(block, {i: b.tensor(x) for i, x in targets.items()})
         transposition.match_transpositions(block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -42,6 +43,18 @@ def is_elementwise(op: Operation) -> bool:
     return (op.name in OPERATIONS or op.name == "compare") and dtypes[op.name == "select"] in FLOATS
 
 
+def halves_of(op: Operation) -> tuple[list[Tensor], int] | None:
+    """Two tensors of one shape that it concatenates, and the axis. Half types are moved as their bits."""
+    dtype, parts = op.results[0].dtype, op.operands
+    if op.name == "bitcast_convert" and (joined := parts[0].producer):
+        casts = [x.producer for x in joined.operands if x.producer and x.producer.name == op.name]
+        op, parts = joined, [cast.operands[0] for cast in casts]
+    is_pair = op.name == "concatenate" and len(op.operands) == len(parts) == 2
+    if is_pair and parts[0].shape == parts[1].shape and all(x.dtype == dtype for x in parts):
+        return parts, op.attributes["dimension"]
+    return None
+
+
 def constant_of(tensor: Tensor) -> Constant | None:
     op = tensor.producer
     if op is None or op.name != "constant" or tensor.dtype not in (*FLOATS, torch.bool):
@@ -50,16 +63,20 @@ def constant_of(tensor: Tensor) -> Constant | None:
     return Constant(repr(elements.get_splat_value().value)) if elements.is_splat else None
 
 
+def _is_exact(number: float, dtype: torch.dtype) -> bool:
+    return torch.tensor(number, dtype=dtype, device="cpu").item() == number
+
+
 class Terms:
     """`inlines` says which producers are computed here. What any other made is loaded."""
 
     def __init__(self, inlines: Callable[[Operation], bool] = lambda _: False) -> None:
         self.drafts: list[Draft] = []
         self.given: dict[Tensor, int] = {}
-        self.copies = (
-            0  # moved tensors that the compiler must store, since no vector runs through their source
-        )
+        self.copies = 0  # moved tensors that XLA must store, since no vector runs through their source
         self.looks_up = False  # whether the kernel finds each row by itself, so that it can follow a gather
+        # The constant [True, False]. With it, a formula may take a concatenation, and compute a value again.
+        self.is_first_half: Tensor | None = None
         self._inlines = inlines
         self._numbers: dict[Draft, int] = {}
         self._found: dict[object, int | None] = {}
@@ -91,15 +108,32 @@ class Terms:
         op, found = tensor.producer, None
         if source := source_of(tensor, moves):
             found = self.of(source[0], sizes, source[1])
-        elif op and is_elementwise(op) and self._inlines(op) and not any(move.repeats for move in moves):
+        elif op and is_elementwise(op) and self._may_compute(moves) and self._inlines(op):
             operands = [self.of(x, sizes, moves) for x in op.operands]
             found = None if None in operands else self.apply(op, [x for x in operands if x is not None])
+        elif op and self.is_first_half and (halves := halves_of(op)) and self._inlines(op):
+            found = self._joined(self.is_first_half, *halves, sizes, moves)
         elif op and self.looks_up and (rows := looked_up(op, moves, sizes)):
             found = self.add(rows)
         if found is None and (memory := Matrices.of(tensor, moves, sizes)):
             self.copies += source is not None
             found = self.add(memory)
         return found
+
+    def _may_compute(self, moves: Sequence[Move]) -> bool:
+        return self.is_first_half is not None or not any(move.repeats for move in moves)
+
+    def _joined(
+        self, is_first: Tensor, halves: Sequence[Tensor], axis: int, sizes: Sizes, moves: tuple[Move, ...]
+    ) -> int | None:
+        """Each half is repeated over the whole, and one of the two is selected."""
+        inner = math.prod(halves[0].shape[axis:])
+        outer = halves[0].numel // inner
+        twice = Move((outer, inner), ((0, 0, outer, 1), (None, 0, 2, 1), (1, 0, inner, 1)))
+        spread = Move((2,), ((None, 0, outer, 1), (0, 0, 2, 1), (None, 0, inner, 1)))
+        steps = (is_first, spread), *((x, twice) for x in halves)
+        operands = [self.of(x, sizes, (move, *moves)) for x, move in steps]
+        return None if None in operands else self.add(Apply("select", tuple(x or 0 for x in operands)))
 
     def apply(self, op: Operation, operands: Sequence[int]) -> int:
         dtype, name = op.results[0].dtype, op.name
@@ -130,9 +164,7 @@ class Terms:
                     pass
                 case Matrices(tensor) if tensor.dtype == dtype:
                     pass
-                case Constant(text) if torch.tensor(float(text), dtype=dtype, device="cpu").item() == float(
-                    text
-                ):
+                case Constant(text) if _is_exact(float(text), dtype):
                     pass
                 case _:
                     return False

@@ -32,6 +32,15 @@ class Move:
         return cls(tuple(shape), tuple((axis, 0, shape[axis], 1) for axis in permutation))
 
     @classmethod
+    def onto(cls, count: int, modes: Sequence[tuple[int, int]]) -> Move | None:
+        """From so many elements in a row to these modes, if they reach each element."""
+        order = sorted((i for i, (_, stride) in enumerate(modes) if stride), key=lambda i: -modes[i][1])
+        if merged([modes[i] for i in order]) != View.dense(count).modes:
+            return None
+        axes = ((order.index(i) if stride else None, 0, size, 1) for i, (size, stride) in enumerate(modes))
+        return cls(tuple(modes[i][0] for i in order), tuple(axes))
+
+    @classmethod
     def of(cls, op: Operation) -> Move | None:
         if op.name not in ("transpose", "slice", "broadcast_in_dim"):
             return None

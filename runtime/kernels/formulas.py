@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch_disc.kernel_ir.accesses import DENSE, Access
 from torch_disc.kernel_ir.expressions import HALVES, Accumulator, Constant, Reduce, Store, Term, operands_of
-from torch_disc.kernel_ir.stages import Branch
+from torch_disc.kernel_ir.stages import Branch, Factor
 from torch_disc.runtime.kernels import amx, elementary, vectors
 from torch_disc.runtime.kernels.code import BOOL, BYTE, FLOAT, WORD, Code, Int, Val
 from torch_disc.runtime.kernels.int4 import Int4
@@ -104,6 +104,12 @@ class FormulaRow:
     def reader(self, first: Int = 0, lanes: int | None = None) -> vectors.Read:
         """Of the last term, from that column on."""
         return lambda column, ragged: self.at(first + column, ragged, lanes)[len(self.terms) - 1]
+
+    def words(self, factor: Factor, column: Int, ragged: int | None, dtype: str = "bfloat16") -> Val:
+        """One step of a matrix unit, from a row of that factor."""
+        if access := factor.stored_as(dtype):
+            return amx.stored_words(self.tiles[access][column], ragged)
+        return amx.computed_words(self.k, self.reader(), column, ragged)
 
 
 class Vector:

@@ -10,6 +10,7 @@ from torch_disc.kernel_ir.blocking import CACHE_LINE, ceil_div, round_up
 from torch_disc.kernel_ir.stages import Attention, Gemm, WinogradGemm
 
 MOST_KEY_PARTS = 8  # into which attention for a few queries splits its keys
+PAIRED_ROWS = 8  # of a register tile, where vectors stand in for a matrix unit
 
 
 class Form(enum.StrEnum):

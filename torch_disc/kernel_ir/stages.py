@@ -213,8 +213,8 @@ class Attention(Tagged):
     diagonal: Number | None  # query i sees the keys up to i + diagonal
     key_width: int
     value_width: int
-    query: Access
-    key: Access
+    query: Factor
+    key: Factor
     value: Access
     scale: Access
     mask: Access | None  # with a column for each key

@@ -9,7 +9,7 @@ import torch
 
 from torch_disc.kernel_ir import cost
 from torch_disc.kernel_ir.accesses import Access
-from torch_disc.kernel_ir.stages import GEMV_ROWS, Attention, AttentionGradients
+from torch_disc.kernel_ir.stages import GEMV_ROWS, Attention, AttentionGradients, Factor
 from torch_disc.lowering import hlo
 from torch_disc.lowering.anchors import Attend, AttendBack
 from torch_disc.lowering.hlo.builder import Value
@@ -102,8 +102,8 @@ def described(call: Call, a: Attend) -> Attention:
         diagonal=None if a.diagonal is None else call.argument(a.diagonal),
         key_width=key_width,
         value_width=value_width,
-        query=call.read(_heads(call, query, query)),
-        key=call.read_valid(key),
+        query=Factor((call.read(_heads(call, query, query)),), True, key_width),
+        key=Factor((call.read_valid(key),), True, key_width),
         value=call.read_valid(value),
         scale=call.read_whole(b.tensor(a.scale)),
         mask=_read_mask(call, a),

@@ -9,15 +9,14 @@ from __future__ import annotations
 from torch_disc.kernel_ir import cost
 from torch_disc.kernel_ir.expressions import Formula, Store
 from torch_disc.kernel_ir.stages import Elementwise
-from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.hlo.record import Operation
 from torch_disc.lowering.kernels.block import Block
-from torch_disc.lowering.kernels.groups import Group, operand_terms
+from torch_disc.lowering.kernels.groups import Group, is_in_memory, is_stored_anyway, operand_terms
 from torch_disc.lowering.kernels.terms import is_elementwise
-from torch_disc.lowering.kernels.views import Matrices, source_of
+from torch_disc.lowering.kernels.views import Matrices
 
 LEAST_ELEMENTS = 1 << 17
 LONGEST_RETRIED = 24  # trying a longer chain again from each of its steps would take quadratic time
-_UNFUSED = {"custom_call", "optimization_barrier", "dot_general", "convolution", "scatter", "return"}
 
 
 def match_chains(block: Block) -> None:
@@ -26,7 +25,7 @@ def match_chains(block: Block) -> None:
         block.b.pause()
         if seed in block.removed or seed in refused:
             continue
-        if _is_step(seed) and any(map(_is_in_memory, seed.operands)):
+        if _is_step(seed) and any(map(is_in_memory, seed.operands)):
             group = Group(block, seed)
             if not _match_chain(group) and len(group.members) > LONGEST_RETRIED:
                 refused.update(group.members)
@@ -34,18 +33,6 @@ def match_chains(block: Block) -> None:
 
 def _is_step(op: Operation) -> bool:
     return is_elementwise(op) and op.name not in ("reshape", "optimization_barrier")
-
-
-def _is_in_memory(x: Tensor) -> bool:
-    while source := source_of(x, ()):
-        if source[0].numel < x.numel:
-            return False
-        x = source[0]
-    return x.producer is None or _is_stored_anyway(x)
-
-
-def _is_stored_anyway(x: Tensor) -> bool:
-    return any(op and op.name in _UNFUSED for op in (x.producer, *x.users_past_reshapes()))
 
 
 def _match_chain(group: Group) -> bool:
@@ -59,8 +46,8 @@ def _match_chain(group: Group) -> bool:
         read.tensor for read in terms.drafts if isinstance(read, Matrices) and read.tensor.numel >= count
     ]
     # A chain that one kernel has no room for goes on in the next.
-    ends_in_memory = group.is_full or all(map(_is_stored_anyway, stored))
-    if not stored or terms.copies or not ends_in_memory or not all(map(_is_in_memory, large)):
+    ends_in_memory = group.is_full or all(map(is_stored_anyway, stored))
+    if not stored or terms.copies or not ends_in_memory or not all(map(is_in_memory, large)):
         return False
     described, numbers = terms.described(group.call, [terms.given[x] for x in stored])
     places = [(number, group.store(x, number, sizes)) for x, number in zip(stored, numbers, strict=True)]

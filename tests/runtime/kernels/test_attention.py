@@ -1,9 +1,19 @@
+import functools
 import math
 import random
 
 import pytest
 import torch
-from kernel_support import HOST, assert_kernels, each_processor, needs_kernels, stages_of
+from kernel_support import (
+    HOST,
+    assert_kernels,
+    each_processor,
+    needs_kernels,
+    stages_of,
+    with_narrow_products,
+)
+
+from torch_disc.kernel_ir.stages import Attention
 
 pytestmark = needs_kernels
 
@@ -101,3 +111,53 @@ def test_a_long_cache_is_split_and_read_once_for_a_group_of_heads(processor, que
     )  # fmt: skip
     [each] = stages_of(program)
     assert each.stage.group == 3 and each.schedule.workspace is not None
+
+
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def rotary_attention(query, key, value, cos, sin, attend=attention):
+    query, key = (rotated(x.transpose(1, 2), cos[-x.shape[1] :], sin[-x.shape[1] :]) for x in (query, key))
+    return attend(query, key, value)[0]
+
+
+def assert_rotary(processor, queries, keys, width, dtype=torch.float32, group=1):
+    """Returns whether the kernel computes its queries, and its keys."""
+    shapes = (2, queries, 2 * group, width), (2, keys, 2, width), (2, 2, keys, width), *[(keys, width)] * 2
+    inputs = [(torch.randn(shape) / 1.5).to(dtype) for shape in shapes]
+    wanted = functools.partial(rotary_attention, attend=reference)
+    program = assert_kernels(processor, rotary_attention, *inputs, calls={"Attention"}, reference=wanted)
+    [each] = stages_of(program, Attention)
+    is_computed = [len(factor.terms) > 1 for factor in (each.stage.query, each.stage.key)]
+    assert program.stablehlo.count("stablehlo.concatenate") == is_computed.count(False)
+    return is_computed
+
+
+@each_processor
+@pytest.mark.parametrize(
+    ("queries", "width", "dtype"), [(1, 64, torch.float32), (37, 32, torch.float32), (37, 96, torch.bfloat16)]
+)
+def test_rotary_embeddings_are_computed_as_they_are_read(processor, queries, width, dtype):
+    assert assert_rotary(processor, queries, 50, width, dtype) == [True, True]
+
+
+def test_keys_that_many_tasks_read_are_rotated_once():
+    assert assert_rotary(HOST, 300, 300, 32, group=4) == [True, False]
+
+
+@pytest.mark.parametrize("width", [16, 40])
+def test_halves_that_are_not_whole_vectors_are_stored(width):
+    assert assert_rotary(HOST, 20, 20, width) == [False, False]
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(5, 2, 32), (70, 131, 64), (33, 97, 90)])
+def test_bfloat16_in_pairs(queries, keys, width, monkeypatch):
+    processor, uses = with_narrow_products(monkeypatch)
+    inputs = [torch.randn(2, 2, length, width).bfloat16() for length in (queries, keys, keys)]
+    assert_kernels(
+        processor, lambda *x: attention(*x, 0.0, True)[0], *inputs, calls=["Attention"],
+        reference=lambda *x: reference(*x, is_causal=True)[0],
+    )  # fmt: skip
+    assert uses

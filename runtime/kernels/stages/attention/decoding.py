@@ -92,8 +92,8 @@ class Decoding(Forward):
                 self.attend(Query(shared, position, self.scaled[i], mask), softmax, start, stop)
 
     def start(self, head: Head, position: Val, scaled: Tile, softmax: _Softmax) -> Query:
-        k, a, row = self.k, self.stage, head[self.stage.query][position]
-        vectors.copy(k, lambda column, ragged: row[column].read(ragged) * self.scale, scaled, a.key_width)
+        k, a, read = self.k, self.stage, head.row(self.stage.query, position).reader()
+        vectors.copy(k, lambda column, ragged: read(column, ragged) * self.scale, scaled, a.key_width)
         softmax.top.write(k.floats(FLOOR))
         softmax.total.write(k.floats(0))
         softmax.sums.fill(a.value_width)
@@ -119,9 +119,9 @@ class Decoding(Forward):
         k, a, dots = self.k, self.stage, vectors.local(self.k, self.k.lanes, self.k.lanes)
         scaled = [query.scaled[feature].read() for feature, _ in self.features(a.key_width)]
         for i in k.range(0, keys):
-            dot, key = k.floats(0), query.head[a.key][first + i]
+            dot, key = k.floats(0), query.head.row(a.key, first + i).reader()
             for part, (feature, count) in zip(scaled, self.features(a.key_width), strict=True):
-                dot = k.fma(part, key[feature].read(count), dot)
+                dot = k.fma(part, key(feature, count), dot)
             dots[i].write(dot)
         return functools.reduce(operator.add, vectors.transposed(k, [dots[i].read() for i in range(k.lanes)]))
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from torch_disc.kernel_ir.accesses import Access
-from torch_disc.kernel_ir.stages import Attention
+from torch_disc.kernel_ir.stages import Attention, Factor
 from torch_disc.runtime.kernels import elementary, vectors
 from torch_disc.runtime.kernels.code import Int, Val
+from torch_disc.runtime.kernels.formulas import FormulaRow, Matrix
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.stages.writer import Writer
 from torch_disc.runtime.kernels.tiles import Tile
@@ -22,8 +23,14 @@ FLOOR = torch.finfo(torch.float32).min
 class Head(dict[Access, Tile]):
     """One batch of each tensor, as [position][feature]."""
 
-    def __init__(self, k: Kernel, accesses: Iterable[Access | None], batch: Int) -> None:
+    def __init__(
+        self, k: Kernel, accesses: Iterable[Access | None], batch: Int, factors: Iterable[Factor] = ()
+    ) -> None:
         super().__init__({access: k.tile(access)[batch] for access in accesses if access})
+        self._matrices = {factor: Matrix(k, factor.terms, batch) for factor in factors}
+
+    def row(self, factor: Factor, position: Int) -> FormulaRow:
+        return self._matrices[factor].row(position)
 
 
 def write_rounded(target: Tile, x: Val, count: Int | None) -> None:
@@ -33,13 +40,14 @@ def write_rounded(target: Tile, x: Val, count: Int | None) -> None:
 class Forward(Writer[Attention]):
     def set_up(self) -> None:
         k, a = self.k, self.stage
-        self.accesses: tuple[Access | None, ...] = (a.query, a.key, a.value, a.mask, a.result, a.logsumexp)
+        self.accesses: tuple[Access | None, ...] = (a.value, a.mask, a.result, a.logsumexp)
         self.batches, self.queries, self.keys = map(k.number, (a.batches.count, a.queries, a.keys))
         self.scale = k.flat(a.scale).load()
         self.row_length = k.max(self.queries, 1)  # how many queries in a row have the same spans
 
     def head(self, number: Int) -> Head:
-        return Head(self.k, self.accesses, self.k.index_in(self.stage.batches, number))
+        k, a = self.k, self.stage
+        return Head(k, self.accesses, k.index_in(a.batches, number), (a.query, a.key))
 
     def spans(self, head: Head, first: Val, count: Int) -> Iterator[tuple[Int, Val]]:
         """A loop over the start and the stop of each run of keys that these queries attend to."""

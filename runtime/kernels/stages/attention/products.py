@@ -9,14 +9,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
-from torch_disc.kernel_ir.schedule import Schedule
+from torch_disc.kernel_ir.schedule import PAIRED_ROWS, Form, Schedule
 from torch_disc.kernel_ir.stages import Attention
 from torch_disc.runtime.kernels import amx, vectors
-from torch_disc.runtime.kernels.code import Val
+from torch_disc.runtime.kernels.code import Int, Val
+from torch_disc.runtime.kernels.formulas import FormulaRow
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.microkernel import Microkernel
 from torch_disc.runtime.kernels.stages.attention.heads import Head
-from torch_disc.runtime.kernels.tiles import Tile, skewed
+from torch_disc.runtime.kernels.tiles import BFLOAT16_PAIR, Tile, skewed
 
 Weigh = Callable[[Val], list[Val]]  # from a key to its weights for the panel, in vectors
 
@@ -28,9 +29,9 @@ class VectorProducts:
         self.keys, self.values = (k.scratch(schedule.kc, n) for n in (self.key_words, self.value_width))
         self.scores = k.scratch(schedule.kc, schedule.nr)
 
-    def pack_queries(self, rows: Sequence[Tile], panel: Tile) -> None:
-        def scaled(row: Tile) -> vectors.Read:
-            return lambda column, ragged: row[column].read(ragged) * self.scale
+    def pack_queries(self, rows: Sequence[FormulaRow], panel: Tile) -> None:
+        def scaled(row: FormulaRow) -> vectors.Read:
+            return lambda column, ragged: row.reader()(column, ragged) * self.scale
 
         vectors.copy_transposed(self.k, list(map(scaled, rows)), panel, self.a.key_width)
 
@@ -38,7 +39,7 @@ class VectorProducts:
         """As float32, and side by side: their own stride may leave them few places in the cache."""
         k, a = self.k, self.a
         for key in k.range(0, count):
-            vectors.copy(k, vectors.reader(head[a.key][first + key]), self.keys[key], a.key_width)
+            vectors.copy(k, head.row(a.key, first + key).reader(), self.keys[key], a.key_width)
             vectors.copy(k, vectors.reader(head[a.value][first + key]), self.values[key], a.value_width)
 
     def score(self, queries: Tile, keys: Val) -> None:
@@ -69,16 +70,17 @@ class MatrixUnitProducts:
         self.values = k.scratch(self.value_width, skewed(schedule.kc // 2))  # [feature][word]
         self.scores, self.panel = (k.scratch(n, amx.SIDE) for n in (schedule.kc, schedule.kc // 2))
 
-    def pack_queries(self, rows: Sequence[Tile], panel: Tile) -> None:
+    def pack_queries(self, rows: Sequence[FormulaRow], panel: Tile) -> None:
         for column, ragged in vectors.runs(self.k, self.a.key_width, lanes=amx.PAIRED):
-            square = [amx.stored_words(row[column], ragged) for row in rows]
+            square = [row.words(self.a.query, column, ragged) for row in rows]
             vectors.store_transposed(self.k, square, panel, column // 2)
 
     def copy_block(self, head: Head, first: Val, count: Val) -> None:
         k, a = self.k, self.a
         for key in k.range(0, count):
+            row = head.row(a.key, first + key)
             for column, ragged in vectors.runs(k, a.key_width, lanes=amx.PAIRED):
-                self.keys[key, column // 2].store(amx.stored_words(head[a.key][first + key, column], ragged))
+                self.keys[key, column // 2].store(row.words(a.key, column, ragged))
         for start in k.range(0, a.value_width, amx.SIDE):
             part, width = head[a.value][:, start:], k.min(amx.SIDE, a.value_width - start)
 
@@ -90,7 +92,7 @@ class MatrixUnitProducts:
     def score(self, queries: Tile, keys: Val) -> None:
         k = self.k
         for key in k.range(0, keys, amx.SIDE):
-            amx.multiply(k, self.keys[key:], queries, self.scores[key:], self.steps)
+            self.multiply(self.keys[key:], queries, self.scores[key:], self.steps)
         for key in k.range(0, keys):
             for half in (self.scores[key, 0], self.scores[key, amx.HALF]):
                 half.write(half.read() * self.scale)
@@ -108,4 +110,23 @@ class MatrixUnitProducts:
     def add_values(self, keys: Val, sums: Tile) -> None:
         for feature in self.k.range(0, self.value_width, amx.SIDE):
             steps = ceil_div(keys, amx.PAIRED)
-            amx.multiply(self.k, self.values[feature:], self.panel, sums[feature:], steps, True)
+            self.multiply(self.values[feature:], self.panel, sums[feature:], steps, True)
+
+    def multiply(self, a: Tile, b: Tile, c: Tile, steps: Int, adds: bool = False) -> None:
+        amx.multiply(self.k, a, b, c, steps, adds)
+
+
+class PairProducts(MatrixUnitProducts):
+    """The same packing, for vectors that multiply pairs of bfloat16."""
+
+    def multiply(self, a: Tile, b: Tile, c: Tile, steps: Int, adds: bool = False) -> None:
+        microkernel = Microkernel(PAIRED_ROWS, amx.SIDE, BFLOAT16_PAIR)
+        for row in self.k.range(0, amx.SIDE, PAIRED_ROWS):
+            microkernel(self.k, a[row:], b, c[row:], steps * amx.HALF, adds)
+
+
+PRODUCTS: dict[Form, type[VectorProducts | MatrixUnitProducts]] = {
+    Form.PLAIN: VectorProducts,
+    Form.MATRIX_UNIT: MatrixUnitProducts,
+    Form.PAIRS: PairProducts,
+}

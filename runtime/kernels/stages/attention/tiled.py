@@ -10,7 +10,7 @@ from torch_disc.kernel_ir.schedule import Form
 from torch_disc.runtime.kernels import amx, elementary, vectors
 from torch_disc.runtime.kernels.code import WORD, Int, Val
 from torch_disc.runtime.kernels.stages.attention.heads import FLOOR, Forward, Head, write_rounded
-from torch_disc.runtime.kernels.stages.attention.products import MatrixUnitProducts, VectorProducts
+from torch_disc.runtime.kernels.stages.attention.products import PRODUCTS
 from torch_disc.runtime.kernels.tiles import Tile
 
 TASKS_PER_WORKER = 4
@@ -21,8 +21,7 @@ class Tiled(Forward):
         super().set_up()
         k, s = self.k, self.schedule
         assert isinstance(s.mc, int)
-        kind = MatrixUnitProducts if s.form is Form.MATRIX_UNIT else VectorProducts
-        self.products = kind(k, self.stage, s, self.scale)
+        self.products = PRODUCTS[s.form](k, self.stage, s, self.scale)
         self.scores, self.vectors = self.products.scores, range(0, s.nr, k.lanes)
         self.packed = k.scratch(s.mc // s.nr, self.products.key_words, s.nr)
         self.sums = k.scratch(s.mc // s.nr, self.products.value_width, s.nr)
@@ -67,7 +66,7 @@ class Tiled(Forward):
     def start(self, head: Head, first: Val, count: Val) -> None:
         k, padded = self.k, round_up(count, self.schedule.nr)
         for query in k.range(0, padded, k.lanes):
-            rows = [head[self.stage.query][first + k.min(query + i, count - 1)] for i in range(k.lanes)]
+            rows = [head.row(self.stage.query, first + k.min(query + i, count - 1)) for i in range(k.lanes)]
             self.products.pack_queries(rows, self.lanes_of(self.packed, query))
         self.tops.fill(padded, FLOOR)
         self.totals.fill(padded)

@@ -95,11 +95,6 @@ class OnMatrixUnit(Blocked):
         """From one tap of a panel to the next."""
         return ceil_div(steps, self.run) * HALF
 
-    def words(self, factor: Factor, row: FormulaRow, column: Int, ragged: int | None) -> Val:
-        if access := factor.stored_as(self.dtype):
-            return amx.stored_words(row.tiles[access][column], ragged)
-        return amx.computed_words(self.k, row.reader(), column, ragged)
-
     def pack(self, weight: Factor, block: ColumnBlock, start: Int, steps: Int, panels: Tile) -> None:
         k, gemm, n, word = self.k, self.stage, block.branch.n, self.schedule.word
         source, taps, tap_words = Matrix(k, weight.terms, block.batch), gemm.taps, self.tap_words(steps)
@@ -117,7 +112,7 @@ class OnMatrixUnit(Blocked):
         def along(column: Val, first: Int, count: Int, length: int, target: Tile) -> None:
             rows = [source.row(k.min(block.first + column + i, n - 1)) for i in range(HALF)]
             for step, ragged in vectors.runs(k, length, count, self.run):
-                square = [self.words(weight, row, first + step, ragged) for row in rows]
+                square = [row.words(weight, first + step, ragged, self.dtype) for row in rows]
                 vectors.store_transposed(k, square, target, step // word)
 
         if not weight.along_k:
@@ -181,7 +176,9 @@ class OnMatrixUnit(Blocked):
                     }
                 target = self.slab[number - top, tap * self.tap_words(steps) :]
                 for step, ragged in vectors.runs(k, gemm.k, steps, self.run):
-                    target[step // self.schedule.word].store(self.words(gemm.a, row, start + step, ragged))
+                    target[step // self.schedule.word].store(
+                        row.words(gemm.a, start + step, ragged, self.dtype)
+                    )
 
 
 class InPairs(OnMatrixUnit):
