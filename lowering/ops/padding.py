@@ -60,18 +60,24 @@ def _register(name: str, border: Border, mirrors: bool) -> None:
 
     @lowers(*(getattr(aten, f"{name}_pad{n}d_backward").default for n in (1, 2, 3)), widen=True)
     def backward(grad: Value, x: Value, padding: list[Dim]) -> Value:
-        for axis, before, after in _amounts(x.rank, padding):
+        def folded(grad: Value, amounts: list[tuple[int, Dim, Dim]]) -> Value:
+            """The middle is copied once, whatever the number of axes. Only thin borders are added to it."""
+            if not amounts:
+                return grad
+            (axis, before, after), *others = amounts
             size = x.shape[axis]
             if not _has_plain_borders(x, axis, before, after):
                 zeros = hlo.full(x.builder, replaced(grad.shape, axis, size), 0, grad.dtype)
-                grad = put(zeros, sources(x, size, before, after), axis, grad, hlo.add)
-                continue
+                return folded(put(zeros, sources(x, size, before, after), axis, grad, hlo.add), others)
             borders = hlo.slice(grad, axis, 0, before), hlo.slice(grad, axis, before + size, after)
-            grad = hlo.slice(grad, axis, before, size)
+            grad = folded(hlo.slice(grad, axis, before, size), others)
             for (start, length), part in zip(repeated(size, before, after), borders, strict=True):
                 part = hlo.reverse(part, [axis]) if mirrors else hlo.sum(part, [axis], keepdim=True)
-                grad = hlo.update_slice(grad, hlo.slice(grad, axis, start, length) + part, axis, start)
-        return grad
+                total = hlo.slice(grad, axis, start, length) + folded(part, others)
+                grad = hlo.update_slice(grad, total, axis, start)
+            return grad
+
+        return folded(grad, list(_amounts(x.rank, padding)))
 
 
 _register("reflection", lambda place, last: last - hlo.abs(last - hlo.abs(place)), mirrors=True)

@@ -41,6 +41,25 @@ def flip(x: Value, dims: list[int]) -> Value:
     return hlo.reverse(x, [wrap_axis(dim, x.rank) for dim in dims]) if x.rank else x
 
 
+@lowers(aten.im2col.default)
+def im2col(
+    x: Value, size: list[Dim], dilation: list[Dim], padding: list[Dim], stride: list[Dim], *, out: TensorType
+) -> Value:
+    """One axis at a time, so that the last and largest step copies whole rows."""
+    first = x.rank - 2
+    x = hlo.pad(x, 0, *[[*[0] * first, *padding]] * 2)
+    for i in (1, 0):
+        axis, taps, step, gap = x.rank - 2 + i, int(size[i]), int(stride[i]), int(dilation[i])
+        count = (x.shape[axis] - (taps - 1) * gap - 1) // step + 1
+        if (step, gap) == (taps, 1):  # the windows tile the axis, as patches do
+            tiled = (*x.shape[:axis], count, taps, *x.shape[axis + 1 :])
+            x = hlo.moveaxis(hlo.reshape(hlo.slice(x, axis, 0, count * taps), tiled), axis + 1, first)
+        else:
+            slices = (hlo.slice(x, axis, tap * gap, count, step) for tap in range(taps))
+            x = hlo.concatenate([hlo.unsqueeze(each, first) for each in slices], first)
+    return hlo.reshape(x, out.shape)
+
+
 @lowers(aten.roll.default)
 def roll(x: Value, shifts: list[Dim], dims: list[int]) -> Value:
     if not dims or not x.rank:

@@ -56,7 +56,7 @@ def _ordering(node: Node) -> float:
     if x.dtype.itemsize == 8:
         each = 80
     elif node.name == "aten.sort":
-        each = 60 if lines == 1 and length >= LONG_LINE and not x.dtype.is_floating_point else 1
+        each = 60 if lines == 1 and length >= LONG_LINE and not x.dtype.is_floating_point else 6
     elif length <= 32:
         each = 0
     elif node.name == "aten.topk" and x.dtype.is_floating_point and is_static(node.arguments["k"]):
@@ -70,9 +70,17 @@ def _scan(nanoseconds: float) -> Loss:
     return lambda node: nanoseconds * _elements(node) * _is_innermost(node)
 
 
+def _positions(node: Node) -> float:
+    """Of extremes. No kernel takes 64 bits, or a few columns."""
+    if node.arguments.get("dim") is None or not (shape := _shape(node)):
+        return 0
+    has_few_columns = _is_innermost(node) and math.prod(shape[_axis(node) + 1 :]) > 1
+    return 1.3 * _elements(node) * (has_few_columns or node.inputs[0].tensor.dtype.itemsize == 8)
+
+
 def _scatter(node: Node) -> float:
     index = node.arguments["index"]
-    return 1.5 * _elements(node, index) * (_is_innermost(node) and 0 not in index.tensor.strides[-1:])
+    return (1.5 if _is_innermost(node) else 1) * _elements(node, index) * (0 not in index.tensor.strides[-1:])
 
 
 def _write_slices(node: Node) -> float:
@@ -144,11 +152,7 @@ LOSSES: dict[Trait, dict[str, Loss]] = {
             "scatter scatter_add scatter_reduce": _scatter,
             "index_add index_copy index_reduce": _write_slices,
             "index_select": lambda node: _elements(node, node.outputs[0]) * (node.inputs[0].tensor.rank == 1),
-            "argmax argmin max min": lambda node: (
-                1.3
-                * _elements(node)
-                * ("dim" in node.arguments and node.inputs[0].tensor.dtype.itemsize == 8)
-            ),
+            "argmax argmin max min": _positions,
             "_embedding_bag _embedding_bag_forward_only": _bags,
             "max_pool2d_with_indices max_pool2d_with_indices_backward": _wide_windows,
             "max_pool3d_with_indices max_pool3d_with_indices_backward": _wide_windows,

@@ -17,7 +17,8 @@ from torch_disc.lowering.kernels.factors import Read, Side, arithmetic_of
 from torch_disc.lowering.kernels.groups import Group
 from torch_disc.lowering.kernels.terms import Terms
 
-LEAST_K, MOST_WEIGHTS = 4, 4
+MOST_WEIGHTS = 4
+LEAST_K, LEAST_OUTER_SIDE = 4, 256  # a shallower product must be large both ways, as a weight's gradient is
 # Threads share a product by blocks of its result. One this small has too few, so its K is split.
 LONGEST_SIDE, LEAST_PART, MOST_PARTS = 128, 4096, 16
 
@@ -41,7 +42,8 @@ class _Dot:
         """Or why it gets no kernel."""
         if self.op.results[0].dtype != torch.float32 and not self.is_integer:
             return "it is neither summed in float32, nor of int8 with an even, dense K"
-        if self.work < max(cost.LEAST_GEMM, cost.LEAST_GEMM_PER_BATCH * self.sizes[0]) or self.k < LEAST_K:
+        is_of_points = self.k < LEAST_K and min(self.sizes[1:]) < LEAST_OUTER_SIDE
+        if self.work < max(cost.LEAST_GEMM, cost.LEAST_GEMM_PER_BATCH * self.sizes[0]) or is_of_points:
             return "it is too small to repay a kernel"
         read = self.weight.read([Terms(), Terms()]) and a.read([Terms(), Terms()])
         return read or "no vector runs through one of its factors"

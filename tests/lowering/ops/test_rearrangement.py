@@ -27,7 +27,15 @@ def paddings(x):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("function", [rearrangements, paddings])
+def unfoldings(x):
+    return (
+        F.unfold(x, (3, 2), (2, 1), (1, 2), (1, 3)),
+        F.unfold(x[None], (3, 2), stride=(3, 2)),
+        F.unfold(x, 1),
+    )
+
+
+@pytest.mark.parametrize("function", [rearrangements, paddings, unfoldings])
 @pytest.mark.parametrize("check", [assert_lowered, assert_padded])
 def test_values(function, check):
     check(function, torch.randn(5, 7, 6))

@@ -78,3 +78,8 @@ def test_large_products_that_have_no_kernel_go_to_aten(rows, side, dtype, calls)
 def test_large_uneven_windows_go_to_aten(side, calls):
     x = torch.ones(2, 64, 56, 56)
     assert library_calls(lambda x: torch.nn.functional.adaptive_avg_pool2d(x, side) + 1, x) == calls
+
+
+@pytest.mark.parametrize(("columns", "calls"), [(3, ["argmax"]), (1, []), (64, [])])
+def test_positions_down_a_few_columns(columns, calls):
+    assert library_calls(lambda x: (x * 2).argmax(0), torch.randn(1_200_000 // columns, columns)) == calls
