@@ -6,14 +6,14 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
-from torch_disc.kernel_ir.accesses import DENSE, Access
+from torch_disc.kernel_ir.accesses import BFLOAT16_PAIR, DENSE, Access
 from torch_disc.kernel_ir.expressions import HALVES, Accumulator, Constant, Reduce, Store, Term, operands_of
 from torch_disc.kernel_ir.stages import Branch, Factor
 from torch_disc.runtime.kernels import amx, elementary, vectors
 from torch_disc.runtime.kernels.code import BOOL, BYTE, FLOAT, WORD, Code, Int, Val
 from torch_disc.runtime.kernels.int4 import Int4
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.tiles import BFLOAT16_PAIR, Tile
+from torch_disc.runtime.kernels.tiles import Tile
 
 UNROLLED_TERMS = 64  # of an epilogue's loop. A short one would spend half its instructions on counting.
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch_disc.kernel_ir.accesses import INT8_PAIR
 from torch_disc.kernel_ir.blocking import CACHE_LINE, ceil_div
 from torch_disc.runtime.kernels.code import BOOL, INDEX, POINTER, Code, Int, Val
 from torch_disc.runtime.kernels.prefetcher import Prefetcher, Walk
 from torch_disc.runtime.kernels.tiles import Tile
-from torch_disc.runtime.kernels.words import INT8_PAIR, is_integer, multiply_add, no_sums
+from torch_disc.runtime.kernels.words import is_integer, multiply_add, no_sums
 
 UNROLLED_MULTIPLIES = 96
 WIDE_PANEL, STEPS_AHEAD = 3 * CACHE_LINE, 8  # at this many bytes a step, a panel is fetched ahead

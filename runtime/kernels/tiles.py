@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from torch_disc.kernel_ir.accesses import ITEM_BYTES
+from torch_disc.kernel_ir.accesses import BFLOAT16_PAIR, BIASED_QUAD, INT8_PAIR, INT8_QUAD, ITEM_BYTES
 from torch_disc.kernel_ir.blocking import CACHE_LINE, ceil_div
 from torch_disc.runtime.kernels.code import BYTE, FLOAT, HALF, INDEX, POINTER, SHORT, WORD, Code, Int, Val
 
@@ -16,10 +16,9 @@ Stride: TypeAlias = "Int | Callable[[Any], Int]"  # in elements, or a function f
 
 ELEMENTS = {
     "bool": BYTE, "int8": BYTE, "uint8": BYTE, "int16": SHORT, "int32": WORD, "int64": INDEX,
-    "pointer": POINTER, "bfloat16": SHORT, "float16": HALF, "float32": FLOAT, "bfloat16 pair": FLOAT,
-    "int8 quad": FLOAT, "biased int8 quad": WORD,
+    "pointer": POINTER, "bfloat16": SHORT, "float16": HALF, "float32": FLOAT, BFLOAT16_PAIR: FLOAT,
+    INT8_QUAD: FLOAT, BIASED_QUAD: WORD,
 }  # fmt: skip
-BFLOAT16_PAIR = "bfloat16 pair"
 QUAD_BIAS = -0x7F7F7F80  # 128 in each byte
 
 
@@ -89,12 +88,12 @@ class Tile:
     def read(self, count: Int | None = None, lanes: int | None = None) -> Val:
         """A vector of float32, or of truth values. An int32 or a narrow word travels as a float32's bits."""
         k, lanes = self.k, self.k.lanes if lanes is None else lanes
-        if self.dtype == "int8 pair":  # widened to two int16
+        if self.dtype == INT8_PAIR:
             return k.bits(k.cast(k.load(self.address, BYTE, 2 * lanes, count and 2 * count), SHORT), FLOAT)
         x = self.load(lanes, count)
         if self.dtype == "int32":
             return k.bits(x, FLOAT)
-        if self.dtype == "biased int8 quad":
+        if self.dtype == BIASED_QUAD:
             return k.bits(x ^ QUAD_BIAS, FLOAT)
         if self.dtype == "bool":
             return x.ne(0)

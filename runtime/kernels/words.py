@@ -9,18 +9,15 @@ import functools
 import operator
 from dataclasses import replace
 
-from torch_disc.kernel_ir.accesses import Access, Mode
+from torch_disc.kernel_ir.accesses import BFLOAT16_PAIR, BIASED_QUAD, INT8_PAIR, INT8_QUAD, Access, Mode
 from torch_disc.kernel_ir.expressions import Apply
 from torch_disc.kernel_ir.stages import Arithmetic, Factor, Gemm
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import FLOAT, SHORT, WORD, Code, Int, Val
 from torch_disc.runtime.kernels.formulas import Matrix
 from torch_disc.runtime.kernels.kernel import Kernel
-from torch_disc.runtime.kernels.tiles import BFLOAT16_PAIR, QUAD_BIAS
+from torch_disc.runtime.kernels.tiles import QUAD_BIAS
 
-INT8_PAIR = "int8 pair"  # widened to two int16
-# VNNI multiplies unsigned bytes by signed ones. So a weight is read with 128 added, which is taken off later.
-INT8_QUAD, BIASED_QUAD = "int8 quad", "biased int8 quad"
 STEPS = {INT8_PAIR: 2, BFLOAT16_PAIR: 2, INT8_QUAD: 4, BIASED_QUAD: 4}
 _CHAINS = 4  # of sums that overlap
 
@@ -31,7 +28,7 @@ def in_words(gemm: Gemm, steps: int) -> Gemm:
             return Factor((*factor.terms, Apply(BFLOAT16_PAIR, ())), True, factor.columns // steps)
         [access] = factor.terms
         assert isinstance(access, Access) and factor.along_k
-        dtype = f"{access.dtype} pair" if steps == 2 else quad
+        dtype = quad if steps == 4 else INT8_PAIR if access.dtype == "int8" else BFLOAT16_PAIR
         return Factor(
             (replace(access, dtype=dtype, columns=(Mode(0, steps),)),), True, factor.columns // steps
         )

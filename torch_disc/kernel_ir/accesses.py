@@ -12,11 +12,14 @@ from typing import TypeAlias
 from torch_disc.encoding import Tagged
 
 COLUMN_RUN = 16  # columns that lie in several runs have a multiple of this in each
+# Steps along K that one instruction multiplies as a word. A pair of int8 is widened to two int16.
+BFLOAT16_PAIR, INT8_PAIR, INT8_QUAD = "bfloat16 pair", "int8 pair", "int8 quad"
+# VNNI multiplies unsigned bytes by signed ones. So a weight is read with 128 added, which is taken off later.
+BIASED_QUAD = "biased int8 quad"
 ITEM_BYTES = {
     "bool": 1, "int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "pointer": 8,
     "bfloat16": 2, "float16": 2, "float32": 4,
-    # Each is counted as the element that it starts at.
-    "int8 pair": 1, "bfloat16 pair": 2, "int8 quad": 1, "biased int8 quad": 1,
+    BFLOAT16_PAIR: 2, INT8_PAIR: 1, INT8_QUAD: 1, BIASED_QUAD: 1,  # each as the element that it starts at
 }  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from torch_disc.kernel_ir.accesses import BFLOAT16_PAIR
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
 from torch_disc.kernel_ir.schedule import PAIRED_ROWS, Form, Schedule
 from torch_disc.kernel_ir.stages import Attention
@@ -17,7 +18,7 @@ from torch_disc.runtime.kernels.formulas import FormulaRow
 from torch_disc.runtime.kernels.kernel import Kernel
 from torch_disc.runtime.kernels.microkernel import Microkernel
 from torch_disc.runtime.kernels.stages.attention.heads import Head
-from torch_disc.runtime.kernels.tiles import BFLOAT16_PAIR, Tile, skewed
+from torch_disc.runtime.kernels.tiles import Tile, skewed
 
 Weigh = Callable[[Val], list[Val]]  # from a key to its weights for the panel, in vectors
 

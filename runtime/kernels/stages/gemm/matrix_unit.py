@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch_disc.kernel_ir.accesses import BFLOAT16_PAIR
 from torch_disc.kernel_ir.blocking import ceil_div, round_up
 from torch_disc.kernel_ir.schedule import panel_words
 from torch_disc.kernel_ir.stages import Arithmetic, Factor
@@ -23,7 +24,6 @@ from torch_disc.runtime.kernels.stages.gemm.blocked import Blocked
 from torch_disc.runtime.kernels.stages.gemm.columns import ColumnBlock, block_count
 from torch_disc.runtime.kernels.stages.writer import tasks_wanted
 from torch_disc.runtime.kernels.tiles import Tile, skewed
-from torch_disc.runtime.kernels.words import BFLOAT16_PAIR
 
 TASKS_PER_WORKER = 4
 
