@@ -95,7 +95,7 @@ def reduces_columns(dtype: torch.dtype, shape: Sequence[Dim], axes: Sequence[int
     if dtype != torch.float32 or not axes or axes[-1] - axes[0] >= len(axes):
         return False
     lines, columns = numel(shape[axis] for axis in axes), numel(shape[axes[-1] + 1 :])
-    return lines > SHORT and columns >= 16 and numel(shape) >= 1 << 16
+    return lines > SHORT and columns >= 16 and numel(shape) >= 1 << 15
 
 
 def is_staged(x: Value, axes: Sequence[int]) -> bool:

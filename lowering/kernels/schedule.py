@@ -13,6 +13,7 @@ from torch_disc.kernel_ir import stages
 from torch_disc.kernel_ir.accesses import COLUMN_RUN, ITEM_BYTES, Access, Argument
 from torch_disc.kernel_ir.blocking import Blocking, ceil_div, round_up
 from torch_disc.kernel_ir.calling import STAGE_SCRATCH_BYTES
+from torch_disc.kernel_ir.expressions import Term
 from torch_disc.kernel_ir.graph import Buffer, Memory, parts_of
 from torch_disc.kernel_ir.schedule import (
     MOST_KEY_PARTS,
@@ -60,14 +61,16 @@ def _contents(op: Operation, call: Call, frozen: Frozen) -> str | None:
     if frozen.directory is None or call.schedule.split or call.rows_are_sequences:
         return None
     if isinstance(stage, stages.WinogradGemm):
-        terms, shape = [stage.weight], list[Any]((stage.tile, stage.is_flipped))
+        terms, shape = list[Term]([stage.weight]), list[Any]((stage.tile, stage.is_flipped))
+    elif isinstance(stage, stages.Depthwise) and (weight := stage.branch.weights[0]).along_k:
+        terms, shape = list(weight.terms), [stage.branch.n, stage.group, weight.columns]
     elif isinstance(stage, Gemm) and isinstance(stage.rows.count, Argument) and stage.a.along_k:
         # A packed copy of four times the size would take longer to read than the weight takes to pack.
         if stage.arithmetic is not Arithmetic.INT8 and any(map(_is_narrow, stage.weights)):
             return None
         if not _has_a_weight_for_each_batch(call, stage):
             return None
-        terms = [term for weight in stage.weights for term in weight.terms]  # type: ignore[misc]
+        terms = [term for weight in stage.weights for term in weight.terms]
         shape = [stage.k, stage.taps, stage.taps_last, call.bound(stage.batches.count)]
         shape += [(branch.n, len(x.terms), x.along_k) for branch in stage.branches for x in branch.weights]
     else:
@@ -107,6 +110,8 @@ def _workspace_words(call: Call, lanes: int) -> int:
     if isinstance(stage, stages.WinogradGemm):
         blocks = ceil_div(stage.branch.n, s.nc) * ceil_div(stage.source.channels, s.kc)
         return blocks * winograd_block_words(stage, s)
+    if isinstance(stage, stages.Depthwise) and (weight := stage.branch.weights[0]).along_k:
+        return weight.columns * round_up(stage.branch.n, lanes)
     if isinstance(stage, stages.Attention) and s.form is Form.GEMV and call.bound(stage.keys) > s.kc:
         rows = call.bound(stage.batches.count) * call.bound(stage.queries)
         return rows * MOST_KEY_PARTS * softmax_state_words(stage, lanes)
@@ -242,6 +247,7 @@ def _depthwise(call: Call, stage: stages.Depthwise, blocking: Blocking) -> Sizes
     return {
         "mr": mr,
         "nr": nr,
+        "nc": blocking.nc,
         "kc": last.size if fits else 1,
         "mc": _rows_per_task(call, stage.branch.n, blocking, unit),
     }
@@ -312,5 +318,6 @@ _SIZES: dict[type, Callable[[Call, Any, Blocking], Sizes]] = {
     stages.ColumnReduction: lambda *_: {"nc": 1024},
     stages.Scatter: lambda *_: {"kc": 1024},
     stages.Transposition: _transposition,
+    stages.Concatenation: lambda call, stage, b: {"mc": _rows_per_task(call, stage.branch.n, b)},
     stages.RowSwap: lambda *_: {},
 }

@@ -18,6 +18,7 @@ from torch_disc.lowering.kernels.match import (
     attention_prologues,
     chains,
     column_reduction,
+    concatenation,
     convolution,
     convolution_forms,
     flex,
@@ -81,6 +82,7 @@ def use_kernels(
             table.prepare_reads(block)
         _match_seeds(block)
         attention_prologues.match_prologues(block)
+        concatenation.match_concatenations(block)
         fuse(block, frozen)
         written = match_updates(block, {i: b.tensor(x) for i, x in targets.items()})
         transposition.match_transpositions(block)

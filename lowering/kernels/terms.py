@@ -43,16 +43,23 @@ def is_elementwise(op: Operation) -> bool:
     return (op.name in OPERATIONS or op.name == "compare") and dtypes[op.name == "select"] in FLOATS
 
 
-def halves_of(op: Operation) -> tuple[list[Tensor], int] | None:
-    """Two tensors of one shape that it concatenates, and the axis. Half types are moved as their bits."""
-    dtype, parts = op.results[0].dtype, op.operands
-    if op.name == "bitcast_convert" and (joined := parts[0].producer):
-        casts = [x.producer for x in joined.operands if x.producer and x.producer.name == op.name]
-        op, parts = joined, [cast.operands[0] for cast in casts]
-    is_pair = op.name == "concatenate" and len(op.operands) == len(parts) == 2
-    if is_pair and parts[0].shape == parts[1].shape and all(x.dtype == dtype for x in parts):
-        return parts, op.attributes["dimension"]
-    return None
+def concatenated(op: Operation) -> tuple[list[Tensor], int] | None:
+    """The parts of its result, and their axis. bfloat16 is concatenated as its bits."""
+    joining, parts = op, op.operands
+    if op.name == "bitcast_convert" and parts[0].producer:
+        joining = parts[0].producer
+        parts = [
+            x.producer.operands[0] for x in joining.operands if x.producer and x.producer.name == op.name
+        ]
+    if joining.name != "concatenate" or len(parts) != len(joining.operands):
+        return None
+    is_alike = all(x.dtype == op.results[0].dtype for x in parts)
+    return (list(parts), joining.attributes["dimension"]) if is_alike else None
+
+
+def _halves_of(op: Operation) -> tuple[list[Tensor], int] | None:
+    found = concatenated(op)
+    return found if found and [x.shape for x in found[0]] == [found[0][0].shape] * 2 else None
 
 
 def constant_of(tensor: Tensor) -> Constant | None:
@@ -111,7 +118,7 @@ class Terms:
         elif op and is_elementwise(op) and self._may_compute(moves) and self._inlines(op):
             operands = [self.of(x, sizes, moves) for x in op.operands]
             found = None if None in operands else self.apply(op, [x for x in operands if x is not None])
-        elif op and self.is_first_half and (halves := halves_of(op)) and self._inlines(op):
+        elif op and self.is_first_half and (halves := _halves_of(op)) and self._inlines(op):
             found = self._joined(self.is_first_half, *halves, sizes, moves)
         elif op and self.looks_up and (rows := looked_up(op, moves, sizes)):
             found = self.add(rows)

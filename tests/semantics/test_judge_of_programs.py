@@ -80,6 +80,7 @@ REACHING = {
     ("Scatter",): program_of(
         "a0.index_add(0, a1, a0 * 2)", (1024, 64), {"shape": (1024,), "dtype": torch.int64, "below": 1024}
     ),
+    ("Concatenation",): program_of("torch.cat([a0, a0], 1)", (256, 256)),
     ("Transposition",): program_of("a0.T.contiguous()", (256, 256)),
     ("WinogradTransform", "WinogradGemm", "WinogradGradient"): CONVOLVED,
 }

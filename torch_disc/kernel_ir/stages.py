@@ -100,7 +100,8 @@ class GroupedGemm(Tagged):
 class Depthwise(Tagged):
     """Each `group` of channels by itself. The window's last axis has plain numbers as stride and dilation.
 
-    The weight has a batch for each image, and a row for each tap and input of a group.
+    The weight has a batch for each image, and a row for each tap and input of a group. One that is
+    `along_k` has a row for each channel, which runs over (input, tap), and is packed into a workspace.
     """
 
     rows: Extent
@@ -323,6 +324,15 @@ class Transposition(Tagged):
 
 
 @dataclass(frozen=True)
+class Concatenation(Tagged):
+    """The parts' rows side by side become a row that the branch's epilogue takes."""
+
+    rows: Extent
+    parts: tuple[Factor, ...]
+    branch: Branch  # with no weights
+
+
+@dataclass(frozen=True)
 class RowSwap(Tagged):
     """Reads and writes rows of a table of bytes where it lies. A position outside it is passed over."""
 
@@ -339,10 +349,10 @@ class RowSwap(Tagged):
 Stage: TypeAlias = (
     Gemm | GroupedGemm | Depthwise | DepthwiseGradient | MaxPool | MaxPoolGradient
     | WinogradTransform | WinogradGemm | WinogradGradient | Attention | FlexAttention | AttentionGradients
-    | Elementwise | RowReduction | ColumnReduction | Scatter | Transposition | RowSwap
+    | Elementwise | RowReduction | ColumnReduction | Scatter | Transposition | Concatenation | RowSwap
 )  # fmt: skip
 # These can compute any run of their rows, and so can feed each other a tile at a time.
-RowStage: TypeAlias = Gemm | Depthwise | MaxPool | RowReduction
+RowStage: TypeAlias = Gemm | Depthwise | MaxPool | RowReduction | Concatenation
 
 
 def window_of(stage: Stage) -> SlidingWindow | None:

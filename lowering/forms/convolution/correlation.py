@@ -45,15 +45,14 @@ def _can_gather(x: Value, window: Window) -> bool:
 
 def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
     is_tiling = groups == 1 and window.volume > 1 and window.stride == window.size == window.spans
-    if (
-        is_tiling
-        and Trait.CONVOLUTION_BY_PRODUCTS in x.builder.capabilities.traits
-        and is_static(*x.shape, *kernel.shape)
-    ):
-        return direct.by_tiles(x, kernel, window)
-    anchor = anchors.Convolve(x, kernel, window, groups)
-    if not _is_linear(window, groups) and (made := x.builder.offer(anchor)):
+    by_tiles = is_tiling and Trait.CONVOLUTION_BY_PRODUCTS in x.builder.capabilities.traits
+    by_tiles = by_tiles and is_static(*x.shape, *kernel.shape)
+    # The tiles of a channels-last image would first be copied, where a kernel reads them as they lie.
+    is_plain = _is_linear(window, groups) or (by_tiles and hlo.memory_order(x) != (0, *range(2, x.rank), 1))
+    if not is_plain and (made := x.builder.offer(anchors.Convolve(x, kernel, window, groups))):
         return made[0]
+    if by_tiles:
+        return direct.by_tiles(x, kernel, window)
     by_products = _by_products(x, kernel.shape, window)
     if by_products and groups == window.volume == 1:
         return direct.pointwise(x, kernel, window)

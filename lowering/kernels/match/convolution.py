@@ -12,7 +12,7 @@ from torch_disc.kernel_ir.stages import Depthwise, DepthwiseGradient, Factor, Ge
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.windows import Window
 from torch_disc.lowering.hlo.builder import Value
-from torch_disc.lowering.hlo.record import Operation
+from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call
 from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue, plain_branch
@@ -25,6 +25,7 @@ from torch_disc.lowering.kernels.windows import Images, Spread, dense, described
 # Of the pixels that a weight's gradient sums apart. A part stays in the cache for all taps.
 LEAST_PART, MOST_PARTS = 512, 256
 LEAST_DEPTHWISE_PART, MOST_DEPTHWISE_PARTS = 128, 64
+LEAST_PACKED_DEPTHWISE = 1 << 13  # elements of a weight that repay a phase of their own
 
 
 def correlate(x: Value, weight: Value, window: Window, spread: Spread) -> Value:
@@ -104,9 +105,20 @@ def match_depthwise(block: Block, op: Operation) -> None:
         source, window = images.read(call, (), columns), images.described(call, fixes_last=True)
         weights = dense(weight, (), ((taps * inputs, columns),), columns)
     epilogue = Epilogue(group, list(group.members), [op], (1, result.numel // columns, columns))
-    branch = epilogue.branch([Factor((call.read(weights, has_fixed_rows=True),), False, columns)])
+    factor = None if planes else _by_channel(call, weight)
+    branch = epilogue.branch([factor or Factor((call.read(weights, has_fixed_rows=True),), False, columns)])
     stage = Depthwise(call.extent(result.true_shape[:-1]), inputs, window, source, branch)
     group.replace(stage, result.numel * taps * inputs * cost.TAP)
+
+
+def _by_channel(call: Call, weight: Tensor) -> Factor | None:
+    """A large depthwise weight, if it lies as ATen has it. XLA would transpose it element by element."""
+    taps, inputs, channels = weight.shape
+    terms, move = Terms(), Move.transposition(weight.shape, (2, 1, 0))
+    number = terms.of(weight, (1, channels, inputs * taps), (move,))
+    if number is None or terms.copies or weight.numel < LEAST_PACKED_DEPTHWISE:
+        return None
+    return Factor(terms.described(call, [number], has_fixed_rows=True)[0], True, inputs * taps)
 
 
 def _over_planes(call: Call, window: Window, shape: tuple[int, ...]) -> SlidingWindow:

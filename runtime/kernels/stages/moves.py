@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch_disc.kernel_ir.blocking import ceil_div
-from torch_disc.kernel_ir.stages import RowSwap, Scatter, Transposition
+from torch_disc.kernel_ir.stages import Concatenation, RowSwap, Scatter, Transposition
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import Int, Val
 from torch_disc.runtime.kernels.formulas import OPERATIONS, EpilogueWriter, Matrix
@@ -38,6 +38,21 @@ class TranspositionWriter(Writer[Transposition]):
             vectors.copy_transposed(k, rows, self.block[:, column:], d.source.columns, height)
         for row in k.range(0, height):
             epilogue(top + row, first, width, [self.block[row]])
+
+
+class ConcatenationWriter(Writer[Concatenation]):
+    def set_up(self) -> None:
+        self.row = self.k.scratch(self.stage.branch.n + self.k.lanes)
+
+    def compute_rows(self, top: Val, end: Val) -> None:
+        k, d = self.k, self.stage
+        sources, epilogue = [Matrix(k, part.terms) for part in d.parts], EpilogueWriter(k, d.branch)
+        for row in k.range(top, end):
+            first = 0
+            for part, source in zip(d.parts, sources, strict=True):  # each overwrites the last one's excess
+                vectors.copy(k, source.row(row).reader(), self.row[first:], part.columns)
+                first += part.columns
+            epilogue(row, 0, d.branch.n, [self.row])
 
 
 class ScatterWriter(Writer[Scatter]):

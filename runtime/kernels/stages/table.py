@@ -45,5 +45,6 @@ WRITERS: dict[type, type[Writer[Any]]] = {
     stages.ColumnReduction: column_reduction.ColumnReductionWriter,
     stages.Scatter: moves.ScatterWriter,
     stages.Transposition: moves.TranspositionWriter,
+    stages.Concatenation: moves.ConcatenationWriter,
     stages.RowSwap: moves.RowSwapWriter,
 }

@@ -168,3 +168,26 @@ def test_a_filter_of_a_very_wide_plane():
     x, weight = torch.randn(1, 1, 2, 160_000), torch.randn(1, 1, 1, 5)
     result = compile_whole(lambda x, weight: torch.conv2d(x, weight, padding=(0, 2)))(x, weight)
     torch.testing.assert_close(result, torch.conv2d(x, weight, padding=(0, 2)))
+
+
+@each_processor
+@pytest.mark.parametrize(
+    ("group", "channels", "size", "dtype"), [(1, 333, 5, torch.float32), (4, 260, 3, torch.bfloat16)], ids=str
+)
+def test_a_large_depthwise_weight_is_packed_by_its_kernel(processor, group, channels, size, dtype):
+    def function(x, weight):
+        return F.conv2d(x.movedim(-1, 1), weight, groups=channels // group).movedim(1, -1)
+
+    inputs = torch.randn(2, 7, 9, channels).to(dtype), torch.randn(channels, group, size, size).to(dtype)
+    program = assert_kernels(processor, function, *inputs, calls=["Depthwise"])
+    assert "stablehlo.transpose" not in program.stablehlo
+
+
+def test_tiles_of_a_channels_last_image_are_read_where_they_lie():
+    def function(x, weight):
+        return F.conv2d(x.movedim(-1, 1), weight, stride=2).movedim(1, -1)
+
+    program = assert_kernels(
+        HOST, function, torch.randn(2, 9, 12, 24), torch.randn(40, 24, 2, 2), calls=["Gemm"]
+    )
+    assert "stablehlo.transpose" not in program.stablehlo

@@ -115,6 +115,8 @@ CASES = {
     "small groups": ({"Depthwise", "DepthwiseGradient"}, convolution, (2, 20, 11, 10), (20, 4, 3, 3)),
     "pooling": ({"MaxPool", "MaxPoolGradient"}, pooled, (2, 41, 40, 21)),
     "transposition": (["Transposition"], lambda x: x.mT.contiguous(), (3, 203, 131)),
+    "concatenation": (["Concatenation"], lambda *x: torch.cat(x, 1).relu(), (900, 37), (900, 50)),
+    "packed depthwise": ({"Depthwise"}, convolution, (2, 350, 7, 8), (350, 1, 5, 5)),
     "columns": (["ColumnReduction"], lambda x: (x * x).sum(0), (2000, 37)),
     "chain": (["Elementwise"], lambda x: x.tanh() * x.sigmoid(), (140_001,)),
     "scatter": (["Scatter"], messages, (500, 37), (2, 2000)),

@@ -24,6 +24,7 @@ CASES = {
     "products": (gated, (70, 801), (37, 801), (37, 801), (801, 21)),
     "groups": (lambda x, w: F.conv2d(x, w, stride=2, groups=2), (2, 38, 11, 10), (42, 19, 2, 3)),
     "winograd": (lambda x, w: F.conv2d(x, w, padding=1), (2, 99, 11, 10), (101, 99, 3, 3)),
+    "depthwise": (lambda x, w: F.conv2d(x, w, groups=333), (2, 333, 7, 6), (333, 1, 5, 5)),
 }
 
 

@@ -5,12 +5,13 @@ Vectors run over the channels. In a group, each input is shuffled into the lanes
 
 from __future__ import annotations
 
-from torch_disc.kernel_ir.blocking import round_up
+from torch_disc.kernel_ir.blocking import ceil_div, round_up
 from torch_disc.kernel_ir.stages import Depthwise, DepthwiseGradient
 from torch_disc.runtime.kernels import vectors
 from torch_disc.runtime.kernels.code import INDEX, Code, Int, Val
 from torch_disc.runtime.kernels.formulas import EpilogueWriter, Matrix
 from torch_disc.runtime.kernels.stages.writer import Writer
+from torch_disc.runtime.kernels.tiles import Tile
 from torch_disc.runtime.kernels.windows import OUTSIDE, TABLE_LANES, TapOffsets, Taps
 
 UNROLLED_TAPS = 9
@@ -38,6 +39,26 @@ class DepthwiseWriter(Writer[Depthwise]):
         self.distances = [*self.readers, *[0] * (-len(self.readers) % TABLE_LANES)]
         self.table = k.scratch(d.window.taps // s.kc, len(self.distances), dtype="pointer")
         self.sums = k.scratch(s.mr, round_up(d.branch.n, s.nr))
+
+    def packed(self) -> Tile | None:
+        """The workspace, as [tap][input][channel]."""
+        if self.schedule.workspace is None:
+            return None
+        channels = round_up(self.stage.branch.n, self.k.lanes)
+        return self.k.buffer(self.schedule.workspace, "float32").unflatten(0, self.stage.group, channels)
+
+    def workspace_task_count(self) -> Int:
+        return ceil_div(self.stage.branch.n, self.schedule.nc)
+
+    def workspace_task(self, number: Val) -> None:
+        k, d, nc, packed = self.k, self.stage, self.schedule.nc, self.packed()
+        assert packed is not None
+        [weight], taps, channels = d.branch.weights, d.window.taps, round_up(d.branch.n, k.lanes)
+        by_column = packed.strided(lambda at: (at % taps * d.group + at // taps) * channels, 1)
+        source = Matrix(k, weight.terms)
+        for first in k.range(number * nc, k.min((number + 1) * nc, d.branch.n), k.lanes):
+            rows = [source.row(k.min(first + i, d.branch.n - 1)).reader() for i in range(k.lanes)]
+            vectors.copy_transposed(k, rows, by_column[:, first:], weight.columns)
 
     def compute_rows(self, top: Val, end: Val) -> None:
         k, d, last = self.k, self.stage, self.stage.window.axes[-1]
@@ -69,10 +90,15 @@ class DepthwiseWriter(Writer[Depthwise]):
     def multiply(self, weight: Matrix, column: Int, ragged: int | None) -> None:
         k, d, s = self.k, self.stage, self.schedule
         totals, runs = [k.variable(k.floats(0, s.nr)) for _ in range(s.mr)], d.window.taps // s.kc
+
+        def read(tap: Int, number: int) -> Val:
+            if packed := self.packed():
+                return packed[tap, number, column].read(ragged, s.nr)
+            return weight.row(tap * d.group + number).reader(lanes=s.nr)(column, ragged)
+
         for run in range(runs) if d.window.taps * d.group <= UNROLLED_TAPS else k.range(0, runs):
             for number in range(d.group):
-                rows = [weight.row((run * s.kc + tap) * d.group + number) for tap in range(s.kc)]
-                factors = [row.reader(lanes=s.nr)(column, ragged) for row in rows]
+                factors = [read(run * s.kc + tap, number) for tap in range(s.kc)]
                 for i, readers in enumerate(self.readers.values()):
                     pixel = self.images.at(self.table[run, i].load())
                     x = _input_of_group(k, pixel[column].read(ragged, s.nr), d.group, number)

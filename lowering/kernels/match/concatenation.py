@@ -1,0 +1,45 @@
+"""A large concatenation of short runs, such as of channels, which XLA would copy on one thread."""
+
+from __future__ import annotations
+
+import math
+
+from torch_disc.kernel_ir import cost
+from torch_disc.kernel_ir.stages import Concatenation, Factor
+from torch_disc.lowering.hlo.record import Operation, Tensor
+from torch_disc.lowering.ir.shapes import is_static
+from torch_disc.lowering.kernels.block import Block
+from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue
+from torch_disc.lowering.kernels.groups import is_in_memory, is_stored_anyway
+from torch_disc.lowering.kernels.terms import FLOATS, Terms, concatenated
+
+LEAST_ELEMENTS, MOST_PARTS = 1 << 16, 48
+LEAST_MEAN_WIDTH, WIDEST_ROW = 16, 1 << 13
+
+
+def match_concatenations(block: Block) -> None:
+    for op in list(block.operations):
+        if op not in block.removed and (found := concatenated(op)) and op.results[0].dtype in FLOATS:
+            block.b.pause()
+            _match_concatenation(block, op, *found)
+
+
+def _match_concatenation(block: Block, seed: Operation, parts: list[Tensor], axis: int) -> None:
+    [result] = seed.results
+    columns = math.prod(result.shape[axis:])
+    fits = len(parts) <= MOST_PARTS and LEAST_MEAN_WIDTH * len(parts) <= columns <= WIDEST_ROW
+    if not (fits and result.numel >= LEAST_ELEMENTS and all(is_static(*x.true_shape[axis:]) for x in parts)):
+        return
+    group, rows = grow_epilogue(block, seed), result.numel // columns
+    stored = [op.results[0] for op in group.members if group.is_stored(op.results[0])]
+    if not (all(map(is_in_memory, parts)) and all(map(is_stored_anyway, stored))):
+        return  # XLA can fuse it with what comes before or after
+    factors = []
+    for x in parts:
+        terms, width = Terms(), x.numel // rows
+        number = terms.of(x, (1, rows, width))
+        assert number is not None
+        factors.append(Factor(terms.described(group.call, [number])[0], True, width))
+    branch = Epilogue(group, list(group.members), [seed], (1, rows, columns)).branch([])
+    work = result.numel * (len(branch.epilogue.terms) * cost.TERM + cost.READ)
+    group.replace(Concatenation(group.call.extent([rows]), tuple(factors), branch), work)

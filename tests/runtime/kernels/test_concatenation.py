@@ -1,0 +1,68 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_support import HOST, assert_kernels, each_processor, needs_kernels, program_of, with_specials
+
+from support import assert_padded
+from torch_disc.kernel_ir import cost
+
+pytestmark = needs_kernels
+
+
+def joined(*parts):
+    return torch.cat(parts, -1)
+
+
+@each_processor
+@pytest.mark.parametrize(
+    ("widths", "dtype"),
+    [((64, 32), torch.float32), ((1, 70, 3, 17), torch.bfloat16), ((33, 64, 2), torch.float16)],
+    ids=str,
+)
+def test_every_element_reaches_its_place(processor, widths, dtype):
+    parts = [with_specials(torch.randn(3, 251, width).to(dtype), random.Random(0)) for width in widths]
+    assert_kernels(processor, joined, *parts, calls=["Concatenation"], tolerance=1e-30)
+
+
+def test_views_and_an_axis_that_others_follow():
+    def function(x, y):
+        return torch.cat([x[:, 2:], y.transpose(0, 1), x[:, :1]], 1)
+
+    inputs = torch.randn(400, 7, 24), torch.randn(3, 400, 24)
+    assert_kernels(HOST, function, *inputs, calls=["Concatenation"], tolerance=1e-30)
+
+
+def dense_layer(x, y, scale, weight):
+    return F.linear((joined(x, y) * scale).relu(), weight)
+
+
+def operands(rows):
+    return torch.randn(rows, 70), torch.randn(rows, 26), torch.randn(96), torch.randn(40, 96)
+
+
+@each_processor
+def test_it_takes_an_epilogue_and_runs_inside_a_product(processor, monkeypatch):
+    monkeypatch.setattr(cost, "round_trip", lambda size, cache_bytes: 1e12)
+    assert_kernels(processor, dense_layer, *operands(3001), calls=["Concatenation+Gemm"])
+
+
+def test_a_product_runs_inside_it(monkeypatch):
+    def function(x, y, scale, weight):
+        return joined(F.linear(x, weight[:, :70]).relu(), y)
+
+    monkeypatch.setattr(cost, "round_trip", lambda size, cache_bytes: 1e12)
+    assert_kernels(HOST, function, *operands(3001), calls=["Gemm+Concatenation"])
+
+
+def test_padding_reaches_no_result():
+    x, y, *weights = operands(1100)
+    scale, weight = (torch.nn.Parameter(each, requires_grad=False) for each in weights)
+    for part in (x, y):
+        torch._dynamo.mark_static(part, 1)
+    assert_padded(lambda x, y: dense_layer(x, y, scale, weight).mean(0), x, y, rtol=1e-4, atol=1e-4)
+
+
+def test_one_that_xla_can_fuse_with_its_parts_is_left_to_it():
+    assert not program_of(lambda x: joined(x + 1, x * 2), torch.randn(1000, 64)).kernels
