@@ -71,7 +71,9 @@ class Block:
 
     def read_instead(self, op: Operation, old: Tensor, new: Tensor) -> None:
         for i in [i for i, x in enumerate(op.operands) if x is old]:
-            op.ir.operands[i], op.operands[i] = new.ir, new
+            op.operands[i] = new
+            if op not in self.b.kernel_calls:
+                op.ir.operands[i] = new.ir
             old.users.remove(op)
             new.users.append(op)
         self._remove_unused([old.producer] if old.producer else [])
@@ -81,7 +83,7 @@ class Block:
         return [(op, calls[op]) for op in self.operations if op in calls and op not in self.removed]
 
     def add_operand(self, kernel: Operation, position: int, x: Tensor) -> None:
-        """To a placeholder."""
+        """To a placeholder. Only its record gets it, since `emit.py` writes the call from that."""
         kernel.operands.insert(position, x)
         x.users.append(kernel)
 
