@@ -43,7 +43,8 @@ SHORT = 32  # the longest axis that Trait.FUSES_SHORT_REDUCTIONS allows
 SHORTEST_RUN, LONG_RUN = 4, 8
 LANES = (32, 16)  # a run along the innermost axis takes elements this far apart, so that it fills vectors
 STAGED_ELEMENTS = 1 << 14
-LONG_ROW, LONGEST_ROW = 1 << 7, 1 << 18  # that repays a kernel as a first stage, and that one reduces
+LONG_ROW = 1 << 7  # from here, a kernel reduces the last axes before the others are
+LONGEST_ROW = 1 << 18  # that a kernel reduces
 LONGEST_CHAIN = 64  # of additions to one total, each of which rounds
 
 

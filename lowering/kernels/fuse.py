@@ -16,7 +16,7 @@ from torch_disc.kernel_ir.blocking import Blocking, ceil_div, round_up
 from torch_disc.kernel_ir.calling import MOST_BUFFERS, SCRATCH_BUFFER_BYTES, SCRATCH_BUFFERS
 from torch_disc.kernel_ir.graph import Buffer, Memory, parts_of
 from torch_disc.kernel_ir.schedule import ComputeAt
-from torch_disc.kernel_ir.stages import Arithmetic, Gemm, RowStage, window_of
+from torch_disc.kernel_ir.stages import Arithmetic, Gemm, RowStage, WinogradGemm, window_of
 from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.calls import Call, PendingKernel
@@ -186,6 +186,8 @@ def _images(link: _Link, window: SlidingWindow) -> int:
 
 
 def _weight_bytes(link: _Link) -> int:
+    if isinstance(stage := link.stage, WinogradGemm):  # half count, since its own tasks read them again too
+        return 2 * (stage.tile + 2) ** 2 * stage.source.channels * stage.branch.n
     if not isinstance(gemm := link.stage, Gemm):
         return 0
     columns = sum(branch.n * len(branch.weights) for branch in gemm.branches)

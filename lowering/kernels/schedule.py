@@ -289,8 +289,8 @@ def _attention_tiles(call: Call, stage: object, blocking: Blocking) -> Sizes:
 def _attention(call: Call, stage: stages.Attention, blocking: Blocking) -> Sizes:
     if call.bound(stage.queries) <= GEMV_ROWS:
         return {"form": Form.GEMV, "kc": blocking.decoding_keys}
-    kinds, form = {stage.query.kind, stage.key.kind, stage.value.dtype, stage.result.dtype}, Form.PLAIN
-    if kinds == {"bfloat16"} and blocking.packs_pairs(stage.key_width):
+    form = Form.PLAIN
+    if stage.arithmetic is Arithmetic.BFLOAT16 and blocking.packs_pairs(stage.key_width):
         form = Form.MATRIX_UNIT if blocking.has_matrix_unit else Form.PAIRS
     return {"form": form, **_attention_tiles(call, stage, blocking)}
 

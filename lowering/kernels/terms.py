@@ -82,8 +82,8 @@ class Terms:
         self.given: dict[Tensor, int] = {}
         self.copies = 0  # moved tensors that XLA must store, since no vector runs through their source
         self.looks_up = False  # whether the kernel finds each row by itself, so that it can follow a gather
-        # The constant [True, False]. With it, a formula may take a concatenation, and compute a value again.
-        self.is_first_half: Tensor | None = None
+        self.recomputes = False  # whether it may compute a value again for each place that repeats it
+        self.is_first_half: Tensor | None = None  # [True, False], with which it can join two halves
         self._inlines = inlines
         self._numbers: dict[Draft, int] = {}
         self._found: dict[object, int | None] = {}
@@ -128,7 +128,7 @@ class Terms:
         return found
 
     def _may_compute(self, moves: Sequence[Move]) -> bool:
-        return self.is_first_half is not None or not any(move.repeats for move in moves)
+        return self.recomputes or not any(move.repeats for move in moves)
 
     def _joined(
         self, is_first: Tensor, halves: Sequence[Tensor], axis: int, sizes: Sizes, moves: tuple[Move, ...]
@@ -139,8 +139,8 @@ class Terms:
         twice = Move((outer, inner), ((0, 0, outer, 1), (None, 0, 2, 1), (1, 0, inner, 1)))
         spread = Move((2,), ((None, 0, outer, 1), (0, 0, 2, 1), (None, 0, inner, 1)))
         steps = (is_first, spread), *((x, twice) for x in halves)
-        operands = [self.of(x, sizes, (move, *moves)) for x, move in steps]
-        return None if None in operands else self.add(Apply("select", tuple(x or 0 for x in operands)))
+        found = [self.of(x, sizes, (move, *moves)) for x, move in steps]
+        return None if None in found else self.add(Apply("select", tuple(x for x in found if x is not None)))
 
     def apply(self, op: Operation, operands: Sequence[int]) -> int:
         dtype, name = op.results[0].dtype, op.name

@@ -47,7 +47,8 @@ def im2col(
 ) -> Value:
     """One axis at a time, so that the last and largest step copies whole rows."""
     first = x.rank - 2
-    x = hlo.pad(x, 0, *[[*[0] * first, *padding]] * 2)
+    borders = [*[0] * first, *padding]
+    x = hlo.pad(x, 0, borders, borders)
     for i in (1, 0):
         axis, taps, step, gap = x.rank - 2 + i, int(size[i]), int(stride[i]), int(dilation[i])
         count = (x.shape[axis] - (taps - 1) * gap - 1) // step + 1

@@ -13,7 +13,7 @@ from torch_disc.runtime.kernels.tiles import Tile
 
 OUTSIDE = -(1 << 60)  # an offset stays negative whatever the other axes add to it
 UNROLLED_TAPS = 9
-TABLE_LANES = 8  # pointers that are found together. No register tile has more rows.
+TABLE_LANES = 8  # pointers that are found together
 
 
 @dataclass(frozen=True)

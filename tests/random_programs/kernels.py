@@ -66,12 +66,14 @@ def winograd_results(programs):
         text = program.stablehlo
         locations = dict(re.findall(r"^(#loc\d+) = loc\((.*)\)$", text, re.MULTILINE))
         for spec in program.kernels:
-            if spec.kind not in ("WinogradGemm", "WinogradGradient"):
+            # Only a call's first op is known here, so one that is fused further on gets no allowance.
+            kind = spec.kind.removeprefix("WinogradTransform+").split("+")[0]
+            if kind not in ("WinogradGemm", "WinogradGradient"):
                 continue
             for location in re.findall(rf"@{spec.name}\(.* loc\((#loc\d+)\)$", text, re.MULTILINE):
                 anchor = re.match(r"fused\[(#loc\d+)", locations[location])[1]
                 op, source = re.fullmatch(r'"(.*)#\d+"\((#loc\d+)\)', locations[anchor]).groups()
                 line = int(re.fullmatch(rf'"{FILE}":(\d+):0', locations[source])[1])
-                gradient = "weight's gradient" if spec.kind == "WinogradGradient" else "input's gradient"
+                gradient = "weight's gradient" if kind == "WinogradGradient" else "input's gradient"
                 found.add((line - FIRST_LINE, gradient if op.endswith("backward") else "result"))
     return found

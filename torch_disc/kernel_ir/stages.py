@@ -186,6 +186,10 @@ class WinogradGemm(Tagged):
     targets: SlidingWindow  # the row of each result of a tile
     branch: Branch  # with no weights: its epilogue takes the results
 
+    @property
+    def rows(self) -> Extent:
+        return self.source.tiles
+
 
 @dataclass(frozen=True)
 class WinogradGradient(Tagged):
@@ -221,6 +225,7 @@ class Attention(Tagged):
     mask: Access | None  # with a column for each key
     result: Access
     logsumexp: Access
+    arithmetic: Arithmetic
 
 
 @dataclass(frozen=True)
@@ -352,7 +357,9 @@ Stage: TypeAlias = (
     | Elementwise | RowReduction | ColumnReduction | Scatter | Transposition | Concatenation | RowSwap
 )  # fmt: skip
 # These can compute any run of their rows, and so can feed each other a tile at a time.
-RowStage: TypeAlias = Gemm | Depthwise | MaxPool | RowReduction | Concatenation
+RowStage: TypeAlias = (
+    Gemm | Depthwise | MaxPool | WinogradTransform | WinogradGemm | RowReduction | Concatenation
+)
 
 
 def window_of(stage: Stage) -> SlidingWindow | None:

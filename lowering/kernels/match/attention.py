@@ -9,7 +9,7 @@ import torch
 
 from torch_disc.kernel_ir import cost
 from torch_disc.kernel_ir.accesses import Access
-from torch_disc.kernel_ir.stages import GEMV_ROWS, Attention, AttentionGradients, Factor
+from torch_disc.kernel_ir.stages import GEMV_ROWS, Arithmetic, Attention, AttentionGradients, Factor
 from torch_disc.lowering import hlo
 from torch_disc.lowering.anchors import Attend, AttendBack
 from torch_disc.lowering.hlo.builder import Value
@@ -94,6 +94,7 @@ def described(call: Call, a: Attend) -> Attention:
     key, value, value_width = _heads(call, a.key, query), _heads(call, a.value, query), int(a.value.shape[3])
     # Tracing does not require that the lengths agree, and nothing lies behind a cache's last value.
     keys = smaller(a.key.shape[2], a.value.shape[2]) if _is_unpadded(a.value) else a.key.shape[2]
+    is_bfloat16 = query.dtype == a.key.dtype == a.value.dtype == torch.bfloat16
     return Attention(
         batches=call.extent(query.shape[:2]),
         group=_group(heads, key, value) if queries <= GEMV_ROWS else 1,
@@ -109,6 +110,7 @@ def described(call: Call, a: Attend) -> Attention:
         mask=_read_mask(call, a),
         result=_write_heads(call, query.dtype, (*query.shape[:3], value_width)),
         logsumexp=call.write(torch.float32, query.shape[:3], ((batch * heads, queries),), ()),
+        arithmetic=Arithmetic.BFLOAT16 if is_bfloat16 else Arithmetic.FLOAT32,
     )
 
 

@@ -63,6 +63,7 @@ def _computed(block: Block, op: Operation, kernel: PendingKernel, stored: Factor
         return is_taken
 
     terms = Terms(inlines)
+    terms.recomputes = True
     terms.is_first_half = b.tensor(b.once("halves", lambda: b.constant([True, False], torch.bool)))
     batches, rows, columns = (math.prod(size for size, _ in axis) for axis in axes)
     number = terms.of(x, (batches, rows, columns), (move,))

@@ -10,8 +10,9 @@ from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.ir.shapes import is_static
 from torch_disc.lowering.kernels.block import Block
 from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue
-from torch_disc.lowering.kernels.groups import is_in_memory, is_stored_anyway
-from torch_disc.lowering.kernels.terms import FLOATS, Terms, concatenated
+from torch_disc.lowering.kernels.groups import is_in_memory, is_stored_anyway, operand_terms
+from torch_disc.lowering.kernels.terms import FLOATS, concatenated
+from torch_disc.lowering.kernels.views import Matrices
 
 LEAST_ELEMENTS, MOST_PARTS = 1 << 16, 48
 LEAST_MEAN_WIDTH, WIDEST_ROW = 16, 1 << 13
@@ -32,14 +33,18 @@ def _match_concatenation(block: Block, seed: Operation, parts: list[Tensor], axi
         return
     group, rows = grow_epilogue(block, seed), result.numel // columns
     stored = [op.results[0] for op in group.members if group.is_stored(op.results[0])]
-    if not (all(map(is_in_memory, parts)) and all(map(is_stored_anyway, stored))):
+    sources = [group.terms() for _ in parts]
+    numbers = [
+        operand_terms(terms, [x], (1, rows, x.numel // rows)) for x, terms in zip(parts, sources, strict=True)
+    ]
+    reads = (draft.tensor for terms in sources for draft in terms.drafts if isinstance(draft, Matrices))
+    large = [x for x in reads if x.numel > columns]
+    if not (all(map(is_in_memory, large)) and all(map(is_stored_anyway, stored))):
         return  # XLA can fuse it with what comes before or after
-    factors = []
-    for x in parts:
-        terms, width = Terms(), x.numel // rows
-        number = terms.of(x, (1, rows, width))
-        assert number is not None
-        factors.append(Factor(terms.described(group.call, [number])[0], True, width))
+    factors = [
+        Factor(terms.described(group.call, number)[0], True, x.numel // rows)
+        for x, terms, number in zip(parts, sources, numbers, strict=True)
+    ]
     branch = Epilogue(group, list(group.members), [seed], (1, rows, columns)).branch([])
     work = result.numel * (len(branch.epilogue.terms) * cost.TERM + cost.READ)
     group.replace(Concatenation(group.call.extent([rows]), tuple(factors), branch), work)

@@ -64,10 +64,10 @@ def _transformed(x: Value, window: Window, tile: int, is_gradient: bool = False)
     images = Images(b, b.tensor(x), _tiles_of(window, tile, is_gradient))
     rows = x.shape[0] * images.per_image
     source = images.described(call), images.read(call, (), channels)
-    axes = ((points, channels),), ((0, points * channels),)
+    axes = ((points, channels),), ((images.rows, points * channels),)
     results = (
         call.write(torch.float32, (rows, points, channels), *axes),
-        call.write(torch.float32, (rows, images.taps), (), ((0, images.taps),)),
+        call.write(torch.float32, (rows, images.taps), (), ((images.rows, images.taps),)),
     )
     stage = WinogradTransform(tile, is_gradient, call.extent([rows]), channels, *source, *results)
     return call.emit(stage, images.rows * points * channels * cost.WINOGRAD_TRANSFORM)

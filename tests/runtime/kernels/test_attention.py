@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from kernel_support import (
     HOST,
     assert_kernels,
@@ -13,6 +14,8 @@ from kernel_support import (
     with_narrow_products,
 )
 
+from support import assert_lowered
+from torch_disc.kernel_ir.schedule import Form
 from torch_disc.kernel_ir.stages import Attention
 
 pytestmark = needs_kernels
@@ -152,12 +155,24 @@ def test_halves_that_are_not_whole_vectors_are_stored(width):
     assert assert_rotary(HOST, 20, 20, width) == [False, False]
 
 
+@pytest.mark.parametrize("kept", [torch.float32, torch.int8], ids=str)
+def test_keys_are_computed_from_a_cache_that_is_written_in_place(kept):
+    def step(query, rows, keys, values, positions):
+        keys.index_copy_(2, positions, (rows * 20).to(kept))
+        return F.scaled_dot_product_attention(query, keys.float() / 32 * values[:, :, :1], values)
+
+    query, rows = torch.randn(2, 2, 4, 2, 64)
+    keys, values = (torch.randn(2, 4, 300, 64) * 20).to(kept), torch.randn(2, 4, 300, 64)
+    assert_lowered(step, query, rows, keys, values, torch.tensor([5, 9]), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(("queries", "keys", "width"), [(5, 2, 32), (70, 131, 64), (33, 97, 90)])
 def test_bfloat16_in_pairs(queries, keys, width, monkeypatch):
     processor, uses = with_narrow_products(monkeypatch)
     inputs = [torch.randn(2, 2, length, width).bfloat16() for length in (queries, keys, keys)]
-    assert_kernels(
-        processor, lambda *x: attention(*x, 0.0, True)[0], *inputs, calls=["Attention"],
-        reference=lambda *x: reference(*x, is_causal=True)[0],
+    inputs[0][1, 1, 1, 3] = math.nan
+    program = assert_kernels(
+        processor, lambda q, *x: attention(q.relu(), *x, 0.0, True)[0], *inputs, calls=["Attention"],
+        reference=lambda q, *x: reference(q.relu(), *x, is_causal=True)[0],
     )  # fmt: skip
-    assert uses
+    assert uses and [each.schedule.form for each in stages_of(program)] == [Form.PAIRS]

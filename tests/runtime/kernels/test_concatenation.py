@@ -34,6 +34,16 @@ def test_views_and_an_axis_that_others_follow():
     assert_kernels(HOST, function, *inputs, calls=["Concatenation"], tolerance=1e-30)
 
 
+def test_parts_are_computed_and_upsampled_as_they_are_read():
+    def function(skip, small, bias):
+        large = small[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).reshape(2, 38, 26, 40)
+        return joined((skip + bias).relu(), large)
+
+    inputs = torch.randn(2, 38, 26, 21), torch.randn(2, 19, 13, 40), torch.randn(21)
+    program = assert_kernels(HOST, function, *inputs, calls=["Concatenation"])
+    assert "stablehlo.broadcast" not in program.stablehlo
+
+
 def dense_layer(x, y, scale, weight):
     return F.linear((joined(x, y) * scale).relu(), weight)
 
@@ -65,4 +75,4 @@ def test_padding_reaches_no_result():
 
 
 def test_one_that_xla_can_fuse_with_its_parts_is_left_to_it():
-    assert not program_of(lambda x: joined(x + 1, x * 2), torch.randn(1000, 64)).kernels
+    assert not program_of(lambda x: joined(x.flip(0), x * 2), torch.randn(1000, 64)).kernels

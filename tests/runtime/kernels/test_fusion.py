@@ -18,6 +18,7 @@ from kernel_support import (
 )
 
 from torch_disc.kernel_ir import cost
+from torch_disc.lowering.kernels.match import winograd
 
 pytestmark = needs_kernels
 
@@ -203,3 +204,15 @@ def test_a_register_tile_reads_no_row_past_those_that_are_held():
     program = program_of(layers, *inputs)
     assert [spec.kind for spec in program.kernels] == ["Gemm+Depthwise"]
     torch.testing.assert_close(run_on(HOST, program, *inputs)[0], layers(*inputs), atol=1e-3, rtol=1e-4)
+
+
+@each_processor
+@pytest.mark.parametrize(("tile", "inputs", "outputs"), [(4, 19, 37), (2, 70, 70)])
+def test_winograds_transform_runs_inside_its_products(eagerly, processor, tile, inputs, outputs, monkeypatch):
+    monkeypatch.setattr(winograd, "cheapest_tile", lambda *_: tile)
+    x = torch.randn(3, 29, 34, inputs)
+    x[0, 5, 6, 1], x[2, 28, 33, 0] = 1e5, torch.nan  # the pixels around these are summed directly
+    assert_fused(
+        processor, lambda x, w: F.conv2d(last(x), w, padding=1).relu().movedim(1, -1),
+        x, torch.randn(outputs, inputs, 3, 3), kind="WinogradTransform+WinogradGemm",
+    )  # fmt: skip

@@ -115,7 +115,7 @@ def test_small_tiles_on_the_host(tile):
 
 def assert_errors_are_local(processor):
     program = program_of(layer, *operands())
-    assert {spec.kind for spec in program.kernels} >= KINDS
+    assert {kind for spec in program.kernels for kind in spec.kind.split("+")} >= KINDS
     run = loaded_on(processor, program)
     for change in CHANGES:
         change(*(inputs := operands()))

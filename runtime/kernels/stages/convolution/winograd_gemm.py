@@ -82,13 +82,20 @@ class WinogradGemmWriter(Writer[WinogradGemm]):
         return self.blocks * self.row_blocks
 
     def task(self, number: Val) -> None:
-        k, s = self.k, self.schedule
         # A weight's block is kept if it has all the inputs. Otherwise the tiles are, and stay in the cache.
         if self.is_one_pass:
             block, top = number // self.row_blocks, number % self.row_blocks * self.height
         else:
             block, top = number % self.blocks, number // self.blocks * self.height
-        first, count = block * s.nc, k.min(self.height, self.tiles - top)
+        self.compute_block(block, top, self.k.min(self.height, self.tiles - top))
+
+    def compute_rows(self, top: Val, end: Val) -> None:
+        for row in self.k.range(top, end, self.mc):
+            for block in self.k.range(0, self.blocks):
+                self.compute_block(self.k.index(block), row, self.k.min(self.mc, end - row))
+
+    def compute_block(self, block: Val, top: Val, count: Val) -> None:
+        k, s, first = self.k, self.schedule, block * self.schedule.nc
         self.find_needed(top, count)
         for start in k.range(0, self.inputs, s.kc):
             weights = self.in_workspace(first, start) if self.is_prepared else self.block

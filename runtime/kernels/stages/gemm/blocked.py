@@ -123,6 +123,7 @@ class Blocked(Writer[Gemm]):
 
     def indirection_table(self, a: Matrix, top: Val, end: Val, start: Int) -> Tile:
         """[row][tap], for a register tile. Past the end, it has the last row again."""
+        assert self.schedule.mr <= TABLE_LANES
         k, [images] = self.k, a.row(0).tiles.values()
         rows = k.index_in(self.stage.rows, k.min(vectors.indices(k, top, TABLE_LANES), end - 1))
         self.taps.fill(self.table, images.strided(1)[start:], rows)
