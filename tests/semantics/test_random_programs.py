@@ -41,7 +41,7 @@ def test_a_crash_fails_one_job():
 def test_a_sweep_resumes_and_counts_kernels(tmp_path, monkeypatch, capsys):
     tried, path = [], tmp_path / "verdicts.jsonl"
 
-    def pretend(seeds, processes):
+    def pretend(seeds, processes, device):
         for seed in seeds:
             tried.append(seed)
             yield seed, None, Verdict("failed" if tried == [0, 1] else "right", "", ("RowReduction",))

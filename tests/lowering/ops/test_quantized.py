@@ -67,11 +67,11 @@ def quantized(name, dtype):
 @torch.no_grad()
 def test_a_torchao_weight_is_read_as_it_is_stored(lowered, name, check, rows, dtype, error):
     check(quantized(name, dtype), torch.randn(1, rows, 320).to(dtype), rtol=0, atol=error)
-    [program] = lowered
+    assert lowered  # a bucket is lowered again if its padding proves dearer than was thought
     widened = [
         f"{shape}x{kind}>" for shape in ("224x320", "320x224", "224x10x32") for kind in ("f32", "bf16", "i32")
     ]
-    assert not HOST or not any(text in program.stablehlo for text in widened)
+    assert not HOST or not any(text in program.stablehlo for text in widened for program in lowered)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="torchao takes this path from torch 2.12")
