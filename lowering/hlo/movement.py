@@ -10,8 +10,16 @@ from typing import Any
 
 import torch
 
-from torch_disc.lowering.hlo.builder import Builder, Operand, Reshaped, Value
-from torch_disc.lowering.hlo.creation import assume_shape, broadcast_in_dim, full, iota, scalar, shape_tensor
+from torch_disc.lowering.hlo.builder import Broadcast, Builder, Operand, Reshaped, Value
+from torch_disc.lowering.hlo.creation import (
+    assume_shape,
+    broadcast,
+    broadcast_in_dim,
+    full,
+    iota,
+    scalar,
+    shape_tensor,
+)
 from torch_disc.lowering.hlo.elementwise import bitcast, maximum, remainder, where
 from torch_disc.lowering.hlo.indexing import gather
 from torch_disc.lowering.hlo.layout import barrier, memory_order, transpose, untranspose
@@ -48,7 +56,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         return x
     if 0 in shape or 0 in x.shape:
         return full(b, shape, 0, x.dtype)
-    if (kept := _reshape_in_memory_order(x, shape)) is not None:
+    if (kept := _reshape_in_memory_order(_repeated_in_memory_order(x), shape)) is not None:
         return kept
     if b.is_unbounded(*shape):
         result = b.emit("dynamic_reshape", [x, shape_tensor(b, shape)], x.dtype, shape)
@@ -57,6 +65,23 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     else:
         result = b.emit("reshape", [x], x.dtype, shape)
     return dataclasses.replace(result, origin=Reshaped(x))
+
+
+def _repeated_in_memory_order(x: Value) -> Value:
+    """A channels-last image whose pixels are repeated, as in upsampling, stays channels-last."""
+    if not (isinstance(x.origin, Broadcast) and x.origin.axes == tuple(range(x.rank))):
+        return x
+    source = x.origin.source
+    long_axes = [axis for axis in memory_order(source) or () if source.shape[axis] != 1]
+    if not long_axes or long_axes[-1] == max(long_axes):
+        return x
+    # Each repeating axis follows the long one before it, with which a reshape will merge it.
+    places = {axis: place for place, axis in enumerate(long_axes)}
+    leaders = list(
+        itertools.accumulate(range(x.rank), lambda before, axis: axis if axis in places else before)
+    )
+    order = sorted(range(x.rank), key=lambda axis: places.get(leaders[axis], -1))
+    return untranspose(broadcast(transpose(source, order), [x.shape[axis] for axis in order]), order)
 
 
 def _reshape_in_memory_order(x: Value, shape: Shape) -> Value | None:
@@ -200,11 +225,11 @@ def _concatenate(parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if parts else first
     sizes = [x.shape[axis] for x in parts]
     shape = replaced(first.shape, axis, sum(sizes))
-    stored = b.stored_shape(replaced(first.shape, axis, sum(map(b.stored, sizes))))
+    with_padding = replaced(first.shape, axis, sum(map(b.stored, sizes)))
     if not any(map(b.is_padded, sizes[:-1])):
-        return assume_shape(_move("concatenate", parts, [], stored, dimension=axis), shape)
+        return assume_shape(_move("concatenate", parts, [], with_padding, dimension=axis), shape)
     # Each part overwrites the padding of the one before.
-    joined = assume_shape(as_stored(parts[0]), stored)
+    joined = assume_shape(as_stored(parts[0]), b.stored_shape(with_padding))
     for start, x in zip(itertools.accumulate(sizes), parts[1:], strict=False):
         joined = _write_slice(joined, as_stored(x), axis, start)
     return assume_shape(joined, shape)

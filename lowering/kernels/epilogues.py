@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch_disc.kernel_ir.accesses import Access
 from torch_disc.kernel_ir.expressions import Accumulator, Formula, Store
@@ -31,6 +33,21 @@ def grow_epilogue(block: Block, seed: Operation) -> Group:
 def plain_branch(n: int, weight: Factor, result: Access) -> Branch:
     """With no epilogue."""
     return Branch(n, (weight,), Formula((Accumulator(0),), (Store(0, result),)))
+
+
+def keeping_bits(sources: Sequence[Factor], branch: Branch) -> tuple[Sequence[Factor], Branch]:
+    """A plain copy of float16 is described as bfloat16, whose way through float32 changes no NaN's bits."""
+    formula = branch.epilogue
+    moved = [*(term for source in sources for term in source.terms), *(x.access for x in formula.stores)]
+    if len(formula.terms) > 1 or not all(isinstance(x, Access) and x.dtype == "float16" for x in moved):
+        return sources, branch
+
+    def renamed(access: Any) -> Access:
+        return replace(access, dtype="bfloat16")
+
+    stores = tuple(replace(x, access=renamed(x.access)) for x in formula.stores)
+    sources = [replace(x, terms=tuple(map(renamed, x.terms))) for x in sources]
+    return sources, replace(branch, epilogue=replace(formula, stores=stores))
 
 
 class Epilogue:

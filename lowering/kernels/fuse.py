@@ -1,6 +1,7 @@
 """Computes a stage inside the one that reads its results, where the cost model says that this gains.
 
-Any row stage can feed any other. No sum changes its order, so fusing changes no result.
+A row stage can feed another that reads it row by row, or through a window.
+No sum changes its order, so fusing changes no result.
 """
 
 from __future__ import annotations
@@ -81,19 +82,22 @@ def _chains(block: Block) -> list[list[_Link]]:
     """In each, a stage is the only reader of the one before it."""
     chains: dict[Operation, list[_Link]] = {}  # by their last stage
     for op, kernel in block.kernels():
-        [call], operands = kernel.calls, list(map(_source, op.operands))
-        producers = (chains[x.producer][-1] for x in operands if x.producer in chains)
-        feeding = [link for link in producers if _computes_rows(link) and _is_private(link, op)]
-        if not (before := max(feeding, key=lambda link: link.rows * sum(link.row_bytes), default=None)):
+        [call] = kernel.calls
+        producers = (chains[x.producer][-1] for x in map(_source, op.operands) if x.producer in chains)
+        links = {x: _link(op, call, x) for x in producers if _computes_rows(x) and _is_private(x, op)}
+        if before := max(links, key=lambda x: (links[x].is_by_rows, x.rows * sum(x.row_bytes)), default=None):
+            chains[op] = [*chains.pop(before.op), links[before]]
+        else:
             chains[op] = [_Link(op, call, {})]
-            continue
-        sources = {i: operands[b.index - 1] for i, b in enumerate(call.buffers) if b.memory is Memory.OPERAND}
-        link = _Link(
-            op, call, {i: before.op.results.index(x) for i, x in sources.items() if x.producer is before.op}
-        )
-        link.is_by_rows = _computes_rows(link) and _reads_by_rows(link, before)
-        chains[op] = [*chains.pop(before.op), link]
     return [chain for chain in chains.values() if len(chain) > 1]
+
+
+def _link(op: Operation, call: Call, before: _Link) -> _Link:
+    buffers = ((i, buffer) for i, buffer in enumerate(call.buffers) if buffer.memory is Memory.OPERAND)
+    sources = ((i, _source(op.operands[buffer.index - 1])) for i, buffer in buffers)
+    link = _Link(op, call, {i: before.op.results.index(x) for i, x in sources if x.producer is before.op})
+    link.is_by_rows = _computes_rows(link) and _reads_by_rows(link, before)
+    return link
 
 
 def _source(x: Tensor) -> Tensor:

@@ -94,18 +94,18 @@ class Group:
     def is_stored(self, x: Tensor) -> bool:
         return any(user not in self.members for user in x.users)
 
-    def terms(self) -> Terms:
-        """A formula that also takes in the producers which nothing else reads."""
+    def terms(self, through: Sequence[Operation] = ()) -> Terms:
+        """A formula that also takes in the producers which only members read, or members `through` those."""
 
         @functools.cache
         def is_private(op: Operation, depth: int = 0) -> bool:
             if op in self.members:
                 return True
-            can_pass = depth < LONGEST_INLINED and (is_elementwise(op) or Move.of(op) is not None)
+            can_pass = depth < LONGEST_INLINED and (op in through or is_elementwise(op) or bool(Move.of(op)))
             return can_pass and all(is_private(user, depth + 1) for user in op.results[0].users)
 
         def inlines(op: Operation) -> bool:
-            self._offered += 1
+            self._offered += max(len(op.operands) - 1, 1)  # a select adds two reads
             if is_taken := self._offered <= LONGEST_INLINED and is_private(op):
                 self._inlined.append(op)
             return is_taken

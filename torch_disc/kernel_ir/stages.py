@@ -356,7 +356,7 @@ Stage: TypeAlias = (
     | WinogradTransform | WinogradGemm | WinogradGradient | Attention | FlexAttention | AttentionGradients
     | Elementwise | RowReduction | ColumnReduction | Scatter | Transposition | Concatenation | RowSwap
 )  # fmt: skip
-# These can compute any run of their rows, and so can feed each other a tile at a time.
+# These can compute any run of their rows, and so can be fused a tile at a time.
 RowStage: TypeAlias = (
     Gemm | Depthwise | MaxPool | WinogradTransform | WinogradGemm | RowReduction | Concatenation
 )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from torch_disc.kernel_ir import cost
+from torch_disc.kernel_ir.calling import MOST_BUFFERS
 from torch_disc.kernel_ir.stages import Concatenation, Factor
 from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.ir.shapes import is_static
 from torch_disc.lowering.kernels.block import Block
-from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue
+from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue, keeping_bits
 from torch_disc.lowering.kernels.groups import is_in_memory, is_stored_anyway, operand_terms
 from torch_disc.lowering.kernels.terms import FLOATS, concatenated
 from torch_disc.lowering.kernels.views import Matrices
@@ -33,7 +35,10 @@ def _match_concatenation(block: Block, seed: Operation, parts: list[Tensor], axi
         return
     group, rows = grow_epilogue(block, seed), result.numel // columns
     stored = [op.results[0] for op in group.members if group.is_stored(op.results[0])]
-    sources = [group.terms() for _ in parts]
+    # Between bfloat16 parts and the seed lie the casts to their bits, and the join of those.
+    joining = [x.producer for x in seed.operands if x not in parts and x.producer]
+    joining += [x.producer for op in joining for x in op.operands if x.producer]
+    sources = [group.terms(through=joining) for _ in parts]
     numbers = [
         operand_terms(terms, [x], (1, rows, x.numel // rows)) for x, terms in zip(parts, sources, strict=True)
     ]
@@ -41,10 +46,13 @@ def _match_concatenation(block: Block, seed: Operation, parts: list[Tensor], axi
     large = [x for x in reads if x.numel > columns]
     if not (all(map(is_in_memory, large)) and all(map(is_stored_anyway, stored))):
         return  # XLA can fuse it with what comes before or after
-    factors = [
+    factors: Sequence[Factor] = [
         Factor(terms.described(group.call, number)[0], True, x.numel // rows)
         for x, terms, number in zip(parts, sources, numbers, strict=True)
     ]
     branch = Epilogue(group, list(group.members), [seed], (1, rows, columns)).branch([])
+    if len(group.call.buffers) + 2 > MOST_BUFFERS:  # with those of the arguments and the schedule
+        return
+    factors, branch = keeping_bits(factors, branch)
     work = result.numel * (len(branch.epilogue.terms) * cost.TERM + cost.READ)
-    group.replace(Concatenation(group.call.extent([rows]), tuple(factors), branch), work)
+    group.replace(Concatenation(group.call.extent(result.true_shape[:axis]), tuple(factors), branch), work)

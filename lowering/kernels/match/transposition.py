@@ -9,7 +9,7 @@ from torch_disc.kernel_ir import cost
 from torch_disc.kernel_ir.stages import Factor, Transposition
 from torch_disc.lowering.hlo.record import Operation, Tensor
 from torch_disc.lowering.kernels.block import Block
-from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue
+from torch_disc.lowering.kernels.epilogues import Epilogue, grow_epilogue, keeping_bits
 from torch_disc.lowering.kernels.terms import FLOATS
 from torch_disc.lowering.kernels.views import Move
 
@@ -53,5 +53,5 @@ def _match_transposition(block: Block, seed: Operation) -> None:
     source = Factor(terms.described(group.call, [number])[0], False, height)
     stored = Move.transposition(result.shape, list(map(permutation.index, (*batches, *rows, *columns))))
     epilogue = Epilogue(group, list(group.members), [seed], (count, height, width), (stored,))
-    stage = Transposition(group.call.argument(count), source, epilogue.branch([]))
-    group.replace(stage, x.numel * cost.MOVE)
+    [source], branch = keeping_bits([source], epilogue.branch([]))
+    group.replace(Transposition(group.call.argument(count), source, branch), x.numel * cost.MOVE)

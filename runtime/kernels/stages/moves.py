@@ -47,8 +47,8 @@ class ConcatenationWriter(Writer[Concatenation]):
     def compute_rows(self, top: Val, end: Val) -> None:
         k, d = self.k, self.stage
         sources, epilogue = [Matrix(k, part.terms) for part in d.parts], EpilogueWriter(k, d.branch)
-        for row in k.range(top, end):
-            first = 0
+        for number in k.range(top, end):
+            row, first = k.index_in(d.rows, number), 0
             for part, source in zip(d.parts, sources, strict=True):  # each overwrites the last one's excess
                 vectors.copy(k, source.row(row).reader(), self.row[first:], part.columns)
                 first += part.columns

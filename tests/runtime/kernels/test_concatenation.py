@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from kernel_support import HOST, assert_kernels, each_processor, needs_kernels, program_of, with_specials
 
-from support import assert_padded
+from support import assert_lowered, assert_padded, compile_whole
 from torch_disc.kernel_ir import cost
 
 pytestmark = needs_kernels
@@ -76,3 +76,43 @@ def test_padding_reaches_no_result():
 
 def test_one_that_xla_can_fuse_with_its_parts_is_left_to_it():
     assert not program_of(lambda x: joined(x.flip(0), x * 2), torch.randn(1000, 64)).kernels
+
+
+def test_bfloat16_parts_are_computed_as_they_are_read():
+    parts = torch.randn(2, 1001, 70).bfloat16()
+    assert_kernels(HOST, lambda x, y: joined(x.relu(), y * 2), *parts, calls=["Concatenation"])
+
+
+def test_an_upsampled_first_part_keeps_the_others_order(lowered):
+    def function(small, skip, weight):
+        return F.conv2d(torch.cat([F.interpolate(small, scale_factor=2), skip], 1), weight)
+
+    images = (torch.randn(2, 19 * n, 21 * n, 32).permute(0, 3, 1, 2) for n in (1, 2))
+    inputs = *images, torch.randn(16, 64, 1, 1)
+    assert_lowered(function, *inputs, rtol=1e-4, atol=1e-4)
+    assert {kind for spec in lowered[0].kernels for kind in spec.kind.split("+")} == {"Concatenation", "Gemm"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("move", [lambda x: joined(x[:512], x[512:]), lambda x: x.T.contiguous()])
+def test_a_copy_keeps_the_bits_of_every_nan(lowered, move, dtype):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).reshape(1024, 64)
+    assert torch.equal(compile_whole(move)(x).view(torch.int16), move(x).view(torch.int16))
+    assert lowered[0].kernels
+
+
+@pytest.mark.parametrize("count", [20, 42, 48])
+def test_parts_that_read_many_tensors_fit_a_call(count):
+    def function(masks, xs, ys):
+        return joined(*map(torch.where, masks, xs, ys))
+
+    masks, xs, ys = ([torch.randn(201, 17) for _ in range(count)] for _ in range(3))
+    assert_lowered(function, [x > 0 for x in masks], xs, ys)
+
+
+def test_it_skips_the_padding_of_two_axes(lowered):
+    x, y = torch.randn(37, 41, 70), torch.randn(37, 41, 26)
+    for part in (x, y):
+        torch._dynamo.mark_static(part, 2)
+    assert_padded(joined, x, y)
+    assert any(label.startswith("aten.cat") for label in lowered[-1].skipping)
