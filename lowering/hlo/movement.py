@@ -76,11 +76,8 @@ def _repeated_in_memory_order(x: Value) -> Value:
     if not long_axes or long_axes[-1] == max(long_axes):
         return x
     # Each repeating axis follows the long one before it, with which a reshape will merge it.
-    places = {axis: place for place, axis in enumerate(long_axes)}
-    leaders = list(
-        itertools.accumulate(range(x.rank), lambda before, axis: axis if axis in places else before)
-    )
-    order = sorted(range(x.rank), key=lambda axis: places.get(leaders[axis], -1))
+    leaders = [max((long for long in long_axes if long <= axis), default=-1) for axis in range(x.rank)]
+    order = sorted(range(x.rank), key=lambda axis: [-1, *long_axes].index(leaders[axis]))
     return untranspose(broadcast(transpose(source, order), [x.shape[axis] for axis in order]), order)
 
 
