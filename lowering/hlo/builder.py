@@ -136,6 +136,7 @@ class Builder:
         self.kernel_calls: dict[Operation, Any] = {}  # what each placeholder of a kernel stands for
         self.rejections: dict[str, str] = {}  # why an op has no kernel, by its `where`
         self.strided_reads: set[ir.Value] = set()  # gathers at fixed steps, too large to be worth storing
+        self.zero_bordered: dict[Value, tuple[Value, Shape]] = {}  # to its source, and the zeros before that
         self.batch_sizes: set[Dim] = set()  # of unpadded caches, which often hold just a few sequences
         self._records = Trait.GENERATED_KERNELS in capabilities.traits and not sizes.unbounded
         self._known: dict[ir.Value, folding.Known] = {}

@@ -29,7 +29,11 @@ def constant_pad_nd(x: Value, padding: list[Dim], value: Scalar) -> Value:
     high = low.copy()
     for axis, before, after in _amounts(x.rank, padding):
         low[axis], high[axis] = before, after
-    return hlo.pad(x, value, low, high)
+    result = hlo.pad(x, value, low, high)
+    is_zero = isinstance(value, int | float) and value == 0
+    if is_zero and result is not x and is_static(*low, *high) and min(low + high) >= 0:
+        x.builder.zero_bordered[result] = x, tuple(low)
+    return result
 
 
 def _has_plain_borders(x: Value, axis: int, before: Dim, after: Dim) -> bool:

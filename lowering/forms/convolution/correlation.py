@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 
 from torch_disc.lowering import anchors, hlo
 from torch_disc.lowering.forms.convolution import direct, patches
@@ -43,13 +44,22 @@ def _can_gather(x: Value, window: Window) -> bool:
     return bool(x.numel > 0 and numel((*x.shape[:2], *lengths)) < 2**30)
 
 
+def _without_border(x: Value, window: Window) -> tuple[Value, Window]:
+    """Zeros that the model puts around an image, as for TensorFlow's "same", can be the window's own."""
+    source, before = x.builder.zero_bordered.get(x, (x, ()))
+    if source is x or source.shape[:2] != x.shape[:2] or not is_static(*x.shape[2:]) or 0 in source.shape:
+        return x, window
+    return source, dataclasses.replace(window, before=tuple(map(operator.add, window.before, before[2:])))
+
+
 def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
     is_tiling = groups == 1 and window.volume > 1 and window.stride == window.size == window.spans
     by_tiles = is_tiling and Trait.CONVOLUTION_BY_PRODUCTS in x.builder.capabilities.traits
     by_tiles = by_tiles and is_static(*x.shape, *kernel.shape)
     # The tiles of a channels-last image would first be copied, where a kernel reads them as they lie.
     is_plain = _is_linear(window, groups) or (by_tiles and hlo.memory_order(x) != (0, *range(2, x.rank), 1))
-    if not is_plain and (made := x.builder.offer(anchors.Convolve(x, kernel, window, groups))):
+    images, wider = _without_border(x, window)
+    if not is_plain and (made := x.builder.offer(anchors.Convolve(images, kernel, wider, groups))):
         return made[0]
     if by_tiles:
         return direct.by_tiles(x, kernel, window)

@@ -75,7 +75,11 @@ def test_padding_reaches_no_result():
 
 
 def test_one_that_xla_can_fuse_with_its_parts_is_left_to_it():
-    assert not program_of(lambda x: joined(x.flip(0), x * 2), torch.randn(1000, 64)).kernels
+    assert not program_of(lambda x: joined(x.flip(0), x * 2), torch.randn(1000, 48)).kernels
+
+
+def test_a_wide_one_takes_parts_that_xla_computes():
+    assert_kernels(HOST, lambda x: joined(x.flip(0), x * 2), torch.randn(1000, 64), calls=["Concatenation"])
 
 
 def test_bfloat16_parts_are_computed_as_they_are_read():

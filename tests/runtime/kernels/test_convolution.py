@@ -191,3 +191,28 @@ def test_tiles_of_a_channels_last_image_are_read_where_they_lie():
         HOST, function, torch.randn(2, 9, 12, 24), torch.randn(40, 24, 2, 2), calls=["Gemm"]
     )
     assert "stablehlo.transpose" not in program.stablehlo
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "stride", "border", "padding"),
+    [(24, 24, 2, (0, 1, 0, 1), 0), (24, 1, 2, (5, 0, 1, 6), 1), (64, 1, 1, (0, 4, 5, 1), 1)],
+    ids=["depthwise", "dense", "winograd"],
+)
+def test_a_border_of_zeros_is_the_windows_own(channels, groups, stride, border, padding):
+    def function(x, weight):
+        return F.conv2d(F.pad(x, border), weight, None, stride, padding, 1, groups)
+
+    x = torch.randn(2, 29, 34, channels).permute(0, 3, 1, 2)
+    program = assert_kernels(HOST, function, x, torch.randn(channels, channels // groups, 3, 3), calls=set())
+    assert program.kernels and "stablehlo.pad" not in program.stablehlo
+
+
+@pytest.mark.parametrize(
+    ("border", "value"), [((1, 1, 1, 1), 2.0), ((1, -2, -1, 0), 0), ((1, 0, 0, 1, 2, 1), 0)]
+)
+def test_other_borders_are_kept(border, value):
+    x = torch.randn(2, 24, 29, 34)
+    weight = torch.randn(32, F.pad(x, border).shape[1], 3, 3)
+    assert_kernels(
+        HOST, lambda x, w: F.conv2d(F.pad(x, border, value=value), w, None, 2, 1), x, weight, calls={"Gemm"}
+    )
