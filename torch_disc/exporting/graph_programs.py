@@ -23,6 +23,7 @@ from torch_disc.exporting.trees import InputError
 from torch_disc.lowering.ir.graph import Graph, Node, leaves
 from torch_disc.lowering.ir.shapes import NeedsStaticSizes, Size
 from torch_disc.options import Options
+from torch_disc.planning.integer_products import with_signed_products
 from torch_disc.planning.mutation.in_region import row_writes
 from torch_disc.planning.mutation.overwrites import overwrites
 from torch_disc.planning.placement import Site
@@ -161,7 +162,7 @@ def _ladder(symbol: Symbol, growth: int) -> list[tuple[int, int]]:
 
 def planned(graph: Graph, manifest: Manifest, capabilities: Capabilities) -> Graph:
     """With its updates in place, and with the weights that it does not update frozen."""
-    graph = _updating_in_place(graph, manifest, capabilities)
+    graph = _updating_in_place(with_signed_products(graph), manifest, capabilities)
     if Trait.GENERATED_KERNELS not in capabilities.traits:
         return graph
     updated = {output.updates for output in manifest.outputs}

@@ -5,6 +5,7 @@ import torch
 from kernel_support import HOST
 from torch import nn
 
+import torch_disc
 from support import assert_lowered, assert_padded, assert_same, compile_whole
 
 
@@ -75,11 +76,17 @@ def test_a_torchao_weight_is_read_as_it_is_stored(lowered, name, check, rows, dt
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="torchao takes this path from torch 2.12")
+@pytest.mark.parametrize("is_exported", [False, True])
 @torch.no_grad()
-def test_torchaos_path_for_vnni_reads_the_weight_once(lowered, monkeypatch):
+def test_torchaos_path_for_vnni_reads_the_weight_once(lowered, monkeypatch, tmp_path, is_exported):
     model = quantized("int8 activations", torch.float32)
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: True)
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
-    assert_lowered(model, torch.randn(2, 320))
+    x = torch.randn(2, 320)
+    if is_exported:
+        torch_disc.export(model, (x,), tmp_path / "model.disc")
+        torch.testing.assert_close(torch_disc.load(tmp_path / "model.disc")(x), model(x))
+    else:
+        assert_lowered(model, x)
     [program] = lowered
     assert "ui8" not in program.stablehlo and "aten.sum" not in program.stablehlo
