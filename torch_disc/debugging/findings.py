@@ -11,8 +11,8 @@ from torch_disc.events.retraces import Retrace
 @dataclass(frozen=True)
 class SourceOp:
     op: str
-    file: str
-    line: int
+    file: str | None  # None if only torch.nn's own code leads to it
+    line: int | None
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def _times(executable: ExecutableReport) -> Iterator[str]:
 
     for (kind, ops), seconds in ranked[:LISTED_PARTS]:
         names = _listed(dict.fromkeys((op.op for op in ops), 1)) or "the compiler's own ops"
-        places = list(dict.fromkeys(f"{op.file}:{op.line}" for op in ops))
+        places = list(dict.fromkeys(f"{op.file}:{op.line}" for op in ops if op.file))
         where = f", at {' to '.join(dict.fromkeys([places[0], places[-1]]))}" if places else ""
         yield f"{time(seconds)}: {plural(len(seconds), kind)} of {names}{where}"
     if rest := [each for _, seconds in ranked[LISTED_PARTS:] for each in seconds]:

@@ -54,7 +54,8 @@ class Part:
     bytes: float = math.inf  # of its operands and results, if they are known
 
     def report(self) -> PartReport:
-        ops = (SourceOp(node.name, node.source.file, node.source.line) for node in self.nodes if node.source)
+        sources = ((node.name, node.source) for node in self.nodes)
+        ops = (SourceOp(name, *((at.file, at.line) if at else (None, None))) for name, at in sources)
         return PartReport(self.name, self.kind, self.seconds, tuple(dict.fromkeys(ops)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import torch
 
@@ -32,6 +33,7 @@ LARGEST_COPY = 2**30  # elements of an image whose channels are repeated for a d
 LEAST_DEPTHWISE = 4  # groups, or half as many if each is one channel
 SMALL_GROUPS = (2, 4, 8)  # channels, too few for a product
 LEAST_PLANE_WIDTH, MOST_PLANES = 16, 7  # with so few channels, vectors run along each one's rows
+MOST_SHIFTS, LEAST_SHIFTED_DEPTH = 16, 16  # the depth is for each output, since each is added again
 MOST_PLANE_WIDTH = 1 << 16  # a register tile's rows must fit a stage's scratch memory
 
 
@@ -137,10 +139,32 @@ def _by_planes(x: Value, kernel: Value, window: Window) -> Value:
     return convolution.filter_planes(padded, weight.to(torch.float32), window)
 
 
+def _has_few_outputs(x: Value, kernel_shape: Shape, window: Window, groups: int) -> bool:
+    """Whether they leave most of a vector idle, as an image's colours do."""
+    is_plain = groups == window.stride[-1] == 1 and is_static(x.shape[-1], window.counts[-1])
+    depth = numel(kernel_shape[1:-1])
+    is_few = (
+        2 * kernel_shape[0] <= x.builder.blocking.lanes and depth >= LEAST_SHIFTED_DEPTH * kernel_shape[0]
+    )
+    return is_plain and is_few and 1 < window.size[-1] <= min(MOST_SHIFTS, window.counts[-1] // 2)
+
+
+def _by_shifted_sums(x: Value, kernel: Value, window: Window) -> Value:
+    """Each tap along the last axis gets outputs of its own, which are then shifted and added."""
+    outputs, taps, last = kernel.shape[0], window.size[-1], x.rank - 1
+    stacked = hlo.reshape(hlo.moveaxis(kernel, last, 0), (taps * outputs, *kernel.shape[1:-1], 1))
+    counts = (*window.counts[:-1], window.counts[-1] + window.spans[-1] - 1)
+    sums = _correlate(x, stacked, dataclasses.replace(window, size=(*window.size[:-1], 1), counts=counts), 1)
+    shifted = (hlo.slice(sums, last, tap * window.dilation[-1], window.counts[-1]) for tap in range(taps))
+    return functools.reduce(hlo.add, (hlo.slice(x, 1, i * outputs, outputs) for i, x in enumerate(shifted)))
+
+
 def _correlate(x: Value, kernel: Value, window: Window, groups: int, spread: Spread = None) -> Value:
     outputs, inputs = map(int, kernel.shape[:2])
     if not spread and _is_by_planes(x, kernel.shape, window):
         return _by_planes(x, kernel, window)
+    if not spread and _has_few_outputs(x, kernel.shape, window, groups):
+        return _by_shifted_sums(x, kernel, window)
     if not spread and (tile := _winograd_tile(x, kernel.shape, window, groups)):
         return channels_first(winograd.correlate(_images(x), kernel, window, tile, is_flipped=False))
     if _is_depthwise(kernel.shape, groups):

@@ -216,3 +216,24 @@ def test_other_borders_are_kept(border, value):
     assert_kernels(
         HOST, lambda x, w: F.conv2d(F.pad(x, border, value=value), w, None, 2, 1), x, weight, calls={"Gemm"}
     )
+
+
+@each_processor
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "dilation"),
+    [([3, 3], [1, 1], [1, 1], [1, 1]), ([2, 5], [2, 1], [0, 3], [1, 2]), ([7], [1], [0], [1])],
+    ids=str,
+)
+def test_few_outputs_share_a_vector_with_their_taps(processor, size, stride, padding, dilation):
+    def function(x, weight):
+        return aten.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(size), 1)
+
+    x = with_specials(torch.randn(9, 40, *[23, 131][-len(size) :]), random.Random(0))
+    program = assert_kernels(processor, function, x, torch.randn(2, 40, *size), calls={"Gemm"})
+    assert [each.stage.branches[0].n for each in stages_of(program, Gemm)] == [2 * size[-1]]
+
+
+def test_few_outputs_with_changing_batch_and_height():
+    x, layer = torch.randn(5, 64, 21, 30), torch.nn.Conv2d(64, 3, 3, padding=1).requires_grad_(False)
+    torch._dynamo.mark_static(x, 3)
+    assert_padded(lambda x: layer(x).sum((0, 2)), x, rtol=1e-4, atol=1e-4)

@@ -166,6 +166,14 @@ def test_it_names_the_ops_that_got_a_kernel():
         assert ("aten.mm" in executable.kernels) == ("kernels  aten.mm" in str(report)) == kernels
 
 
+@torch.no_grad()
+def test_ops_with_no_line_of_the_users_are_named_too():
+    report = torch_disc.explain(nn.Sequential(nn.Linear(256, 256), nn.Tanh()), torch.randn(64, 256))
+    [executable] = report.regions[0].executables
+    assert {"aten.addmm", "aten.tanh"} <= {op.op for part in executable.parts for op in part.ops}
+    assert "None" not in str(report)
+
+
 def test_errors_reach_the_caller():
     with pytest.raises(torch_disc.ConfigurationError, match="not a Tensor"):
         torch_disc.explain(torch.ones(2))
