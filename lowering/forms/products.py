@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import torch
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.dtypes import opmath
+from torch_disc.lowering.ir.shapes import numel
 from torch_disc.traits import Trait
+
+THIN_SIDE, LEAST_SHALLOW_RESULT = 8, 1 << 16
+LEAST_STACK, DEEPEST_TINY, LARGEST_TINY = 256, 32, 512  # the last in multiply-adds
 
 
 def matrix_product(x: Value, y: Value) -> Value:
@@ -26,3 +33,29 @@ def widened_dot(x: Value, y: Value, contract: hlo.AxisPairs, batch: hlo.AxisPair
 def as_factor(x: Value) -> Value:
     """Widen a half type, unless the compiler multiplies it as it is and accumulates in float32."""
     return x if Trait.HALF_PRODUCTS in x.builder.capabilities.traits else x.to(opmath(x.dtype))
+
+
+def is_shallow(x: Value, y: Value) -> bool:
+    """Whether the sums of `x @ y` are many and short, as in moving points or in a stack of tiny products.
+
+    A library or a kernel would spend its time on starting each, and on vectors that are mostly empty.
+    """
+    b, k = x.builder, x.shape[-1]
+    if Trait.SCALAR_KERNELS not in b.capabilities.traits or b.is_unbounded(*x.shape, *y.shape):
+        return False
+    if not (x.dtype.is_floating_point and isinstance(k, int) and 0 < k <= DEEPEST_TINY):
+        return False
+    *stack, _, n = map(int, b.stored_shape(y.shape))
+    batch, m = math.prod(stack), int(numel(b.stored_shape(x.shape[len(stack) : -1])))
+    is_thin = k <= THIN_SIDE and min(m, n) <= THIN_SIDE
+    if batch >= LEAST_STACK:
+        return m * n > 0 and (is_thin or k < 4 or m * n * k <= LARGEST_TINY)
+    return is_thin and batch * m * n >= LEAST_SHALLOW_RESULT
+
+
+def sum_of_outer_products(x: Value, y: Value) -> Value:
+    """`x @ y` in one elementwise loop. Half types give float32."""
+    x, y = (hlo.stored(each).to(opmath(each.dtype)) for each in (x, y))  # each element is read many times
+    steps = range(int(x.shape[-1]))
+    terms = (hlo.slice(x, x.rank - 1, step, 1) * hlo.slice(y, y.rank - 2, step, 1) for step in steps)
+    return functools.reduce(hlo.add, terms)

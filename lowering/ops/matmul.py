@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms.products import matrix_product, widened_dot
+from torch_disc.lowering.forms.products import is_shallow, matrix_product, sum_of_outer_products, widened_dot
 from torch_disc.lowering.forms.repeats import repeated_matrix
 from torch_disc.lowering.forms.rounding import rounded
 from torch_disc.lowering.hlo.builder import Reshaped, Value
@@ -42,6 +42,8 @@ def _factors(x: Value, y: Value, rows: Dim, columns: Dim) -> tuple[Value, Value]
 @lowers(aten.mm.default, aten.mm.dtype)
 def mm(x: Value, y: Value, *, out: TensorType | None = None) -> Value:
     shape, rows = (x.shape[0], y.shape[1]), unflattened(x)
+    if is_shallow(rows, y):
+        return hlo.reshape(sum_of_outer_products(rows, y), shape)
     # XLA multiplies a matrix and a vector in the result's type, where a term could overflow or be rounded.
     is_of_matrices = not x.builder.is_unbounded(*shape) and 1 not in x.builder.stored_shape(shape)
     if (
@@ -69,7 +71,11 @@ def bmm(x: Value, y: Value) -> Value:
     # A compiler stores a product's operands, so it would write out a matrix that is repeated over the batch.
     b, (batch, rows, _), columns = x.builder, x.shape, y.shape[2]
     if (shared := repeated_matrix(y)) is not None:
+        if is_shallow(x, shared):
+            return sum_of_outer_products(x, shared)
         return matrix_product(*_factors(x, shared, batch * rows, columns))
+    if is_shallow(x, y):
+        return sum_of_outer_products(x, y)
     is_larger = b.is_unbounded(x.shape[1], y.shape[2]) or b.stored(x.shape[1]) > b.stored(y.shape[2])
     if is_larger and (shared := repeated_matrix(x)) is not None:
         shared, y = _factors(shared, y, rows, batch * columns)

@@ -130,13 +130,10 @@ def _power(node: Node) -> float:
 
 
 def _product(node: Node) -> float:
-    """Of the types and depths that have no kernel."""
+    """Of the types that have no kernel."""
     x, y = node.args[:2]
     dtype, work = x.tensor.dtype, _elements(node, x) * _shape(node, y)[-1]
-    if dtype == torch.int64 or dtype.is_complex:
-        return work * (0.07 if dtype.is_complex else 1)
-    is_of_points = node.name == "aten.mm" and max(_shape(node, y)) < 4
-    return 0.8 * work * is_of_points
+    return work * (0.07 if dtype.is_complex else dtype == torch.int64)
 
 
 def _by_name(table: dict[str, Loss]) -> dict[str, Loss]:

@@ -45,3 +45,27 @@ def test_a_transposed_value_keeps_its_meaning_through_other_ops():
         )
 
     assert_lowered(moves, torch.randn(2, 3, 4, 5), torch.randn(4, 2, 5, 3))
+
+
+SHALLOW = {
+    "points": ((30_001, 3), (3, 3)),
+    "points in columns": ((4, 4), (4, 20_001)),
+    "a batch of points": ((5, 5_001, 3), (5, 3, 3)),
+    "a shared matrix": ((5, 5_001, 3), (3, 3)),
+    "tiny products": ((301, 4, 4), (301, 4, 4)),
+    "short sums": ((301, 2, 20), (301, 20, 2)),
+}
+
+
+@pytest.mark.parametrize("shapes", SHALLOW.values(), ids=SHALLOW)
+def test_many_short_sums_are_one_loop(lowered, shapes):
+    assert_gradients_lowered(torch.matmul, *map(torch.randn, shapes), rtol=1e-4, atol=1e-3)
+    assert not lowered[0].kernels and "dot_general" not in lowered[0].stablehlo
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_padding_reaches_no_short_sum(lowered, dtype):
+    x = torch.randint(-3, 4, (301, 4, 4)).to(dtype)
+    torch._dynamo.mark_static(x, [1, 2])
+    assert_padded(lambda x: (x @ x.mT).amax(0), x, rtol=0, atol=0)
+    assert "dot_general" not in lowered[-1].stablehlo

@@ -64,7 +64,7 @@ def test_a_large_product_of_int64_goes_to_aten(dtype, calls):
     ("rows", "side", "dtype", "calls"),
     [
         (256, 256, torch.cfloat, ["mm"]),
-        (200_000, 3, torch.float, ["mm"]),
+        (200_000, 3, torch.float, []),
         (200, 3, torch.float, []),
         (20_000, 8, torch.float, []),
     ],
