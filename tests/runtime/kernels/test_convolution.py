@@ -237,3 +237,24 @@ def test_few_outputs_with_changing_batch_and_height():
     x, layer = torch.randn(5, 64, 21, 30), torch.nn.Conv2d(64, 3, 3, padding=1).requires_grad_(False)
     torch._dynamo.mark_static(x, 3)
     assert_padded(lambda x: layer(x).sum((0, 2)), x, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(4, 60))]
+)
+def test_few_pixels_are_transposed_by_one_product(seed):
+    rng = random.Random(seed)
+    rank = rng.choice([1, 2, 2, 3])
+    size, stride, dilation, lengths = ([rng.randint(1, top) for _ in range(rank)] for top in (4, 3, 2, 5))
+    size[-1] += 1
+    spans = [
+        (n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(lengths, stride, size, dilation, strict=True)
+    ]
+    padding, extra = [rng.randrange((n + 1) // 2) for n in spans], [rng.randrange(s) for s in stride]
+
+    def function(x, weight):
+        return aten.convolution(x, weight, None, stride, padding, dilation, True, extra, 1)
+
+    x = with_specials(torch.randn(2, 400, *lengths), rng)
+    program = assert_kernels(HOST, function, x, torch.randn(400, 200, *size), calls={"Gemm"})
+    assert not any(each.stage.window for each in stages_of(program, Gemm))
