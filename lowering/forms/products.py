@@ -10,10 +10,12 @@ import torch
 from torch_disc.lowering import hlo
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.dtypes import opmath
-from torch_disc.lowering.ir.shapes import numel
+from torch_disc.lowering.ir.shapes import Dim, numel
 from torch_disc.traits import Trait
 
+LEAST_K, LEAST_OUTER_SIDE = 4, 256  # a shallower product repays a kernel only if it is large both ways
 THIN_SIDE, LEAST_SHALLOW_RESULT = 8, 1 << 16
+LEAST_LONG_SUM = 1 << 16
 LEAST_STACK, DEEPEST_TINY, LARGEST_TINY = 256, 32, 512  # the last in multiply-adds
 
 
@@ -47,9 +49,9 @@ def is_shallow(x: Value, y: Value) -> bool:
         return False
     *stack, _, n = map(int, b.stored_shape(y.shape))
     batch, m = math.prod(stack), int(numel(b.stored_shape(x.shape[len(stack) : -1])))
-    is_thin = k <= THIN_SIDE and min(m, n) <= THIN_SIDE
+    is_thin = (k <= THIN_SIDE and min(m, n) <= THIN_SIDE) or (k < LEAST_K and min(m, n) < LEAST_OUTER_SIDE)
     if batch >= LEAST_STACK:
-        return m * n > 0 and (is_thin or k < 4 or m * n * k <= LARGEST_TINY)
+        return m * n > 0 and (is_thin or m * n * k <= LARGEST_TINY)
     return is_thin and batch * m * n >= LEAST_SHALLOW_RESULT
 
 
@@ -59,3 +61,17 @@ def sum_of_outer_products(x: Value, y: Value) -> Value:
     steps = range(int(x.shape[-1]))
     terms = (hlo.slice(x, x.rank - 1, step, 1) * hlo.slice(y, y.rank - 2, step, 1) for step in steps)
     return functools.reduce(hlo.add, terms)
+
+
+def stacked_product(x: Value, y: Value) -> Value:
+    """Of two stacks of matrices. Half types give float32."""
+    return sum_of_outer_products(x, y) if is_shallow(x, y) else widened_dot(x, y, ([2], [1]), ([0], [0]))
+
+
+def are_long_sums(x: Value, count: Dim) -> bool:
+    """Whether `count` sums along the last axis of `x` are too few for a product, and better reduced."""
+    b = x.builder
+    if Trait.FUSES_SHORT_REDUCTIONS not in b.capabilities.traits or b.is_unbounded(x.shape[-1], count):
+        return False
+    is_few = 0 < b.stored(count) <= THIN_SIDE
+    return bool(x.dtype.is_floating_point and is_few and b.stored(x.shape[-1]) >= LEAST_LONG_SUM)

@@ -1,4 +1,4 @@
-"""Cholesky factors and triangular systems. The other factorizations stay in ATen."""
+"""Cross products, Cholesky factors and triangular systems. The other factorizations stay in ATen."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import torch
 from jaxlib.mlir.dialects import stablehlo
 
 from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.graph import TensorType
-from torch_disc.lowering.ir.shapes import broadcast_shapes
+from torch_disc.lowering.ir.shapes import broadcast_shapes, wrap_axis
 from torch_disc.lowering.ops.assertions import linalg_check_errors
 from torch_disc.lowering.ops.rearrangement import tril
 from torch_disc.lowering.ops.views import transpose
@@ -106,3 +107,14 @@ def cholesky_inverse(factor: Value, upper: bool) -> Value:
     identity = _identity_like(factor)
     hlo.check(hlo.ne(factor, 0) | hlo.eq(identity, 0), torch.linalg.LinAlgError, "the factor is singular")
     return cholesky_solve(identity, factor, upper)
+
+
+@lowers(aten.linalg_cross.default, widen=True)
+def cross(x: Value, y: Value, *, dim: int, out: TensorType) -> Value:
+    """Each component is chosen by its place, so that the whole is one loop with no gather."""
+    axis = wrap_axis(dim, x.rank)
+    (x0, x1, x2), (y0, y1, y2) = ([hlo.slice(each, axis, i, 1) for i in range(3)] for each in (x, y))
+    components = map(ieee.subtract, (x1 * y2, x2 * y0, x0 * y1), (x2 * y1, x0 * y2, x1 * y0))
+    first, second, third = (hlo.broadcast(each, out.shape) for each in components)
+    place = hlo.iota(x.builder, out.shape, axis)
+    return hlo.where(hlo.eq(place, 0), first, hlo.where(hlo.eq(place, 1), second, third))

@@ -5,10 +5,18 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms.products import is_shallow, matrix_product, sum_of_outer_products, widened_dot
+from torch_disc.lowering.forms import ieee
+from torch_disc.lowering.forms.products import (
+    are_long_sums,
+    is_shallow,
+    matrix_product,
+    sum_of_outer_products,
+    widened_dot,
+)
 from torch_disc.lowering.forms.repeats import repeated_matrix
 from torch_disc.lowering.forms.rounding import rounded
 from torch_disc.lowering.hlo.builder import Reshaped, Value
+from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.ir.shapes import Dim, Scalar, is_static, numel
 from torch_disc.lowering.registry import lowers
@@ -44,6 +52,9 @@ def mm(x: Value, y: Value, *, out: TensorType | None = None) -> Value:
     shape, rows = (x.shape[0], y.shape[1]), unflattened(x)
     if is_shallow(rows, y):
         return hlo.reshape(sum_of_outer_products(rows, y), shape)
+    if 1 in shape and are_long_sums(x, numel(shape)):
+        x, y = (each.to(opmath(each.dtype)) for each in (x, hlo.transpose(y, (1, 0))))
+        return hlo.reshape(hlo.sum(ieee.multiply(x, y), [1]), shape)
     # XLA multiplies a matrix and a vector in the result's type, where a term could overflow or be rounded.
     is_of_matrices = not x.builder.is_unbounded(*shape) and 1 not in x.builder.stored_shape(shape)
     if (
@@ -90,4 +101,6 @@ def baddbmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> 
 
 @lowers(aten.mv.default, aten.dot.default, widen=True)
 def mv(x: Value, y: Value) -> Value:
+    if are_long_sums(x, numel(x.shape[:-1])):
+        return hlo.sum(ieee.multiply(x, y), [x.rank - 1])
     return hlo.dot(x, y, ([x.rank - 1], [0]))

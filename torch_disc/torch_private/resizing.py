@@ -7,6 +7,7 @@ size. That takes up to five times as long as eager's kernel, and its gradient's 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from unittest import mock
 
@@ -139,8 +140,15 @@ def _taps(places: torch.Tensor, old: int, taps: int) -> tuple[list[torch.Tensor]
 def _nearest(x: torch.Tensor, sizes: Sequence[int], scales: Scales, exact: bool = False) -> torch.Tensor:
     """A whole factor repeats each pixel, so its gradient is a sum and no scatter."""
     factors = [_factor(*axis) for axis in zip(x.shape[2:], sizes, scales, strict=True)]
-    if not _is_ours(x) or None in factors:
+    grows = statically_known_true(math.prod(sizes) >= math.prod(x.shape[2:]))
+    if not _is_ours(x) or (None in factors and not grows):  # one gather then reads least
         return _nearest_by_gathering(x, sizes, scales, exact)
+    if None in factors:
+        result = x
+        indices = decompositions._compute_upsample_nearest_indices(x, sizes, scales, exact)
+        for axis in reversed(range(2, x.dim())):
+            result = _take(result, axis, indices[axis - 2].flatten())
+        return _like(result, x)
     single = x[(slice(None), slice(None), *[slice(None), None] * len(sizes))]
     repeated = single.expand(-1, -1, *(n for factor in factors for n in (-1, factor or 1)))
     result = repeated.reshape(*x.shape[:2], *sizes)

@@ -3,35 +3,53 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.convolution.direct import channels_first, channels_last
-from torch_disc.lowering.forms.products import matrix_product
+from torch_disc.lowering.forms.products import stacked_product
 from torch_disc.lowering.forms.windows import Window
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.shapes import Shape, is_static, numel
+from torch_disc.traits import Trait
 
 # In multiply-adds, for one element: of the weight, which the other forms rearrange, and of the product.
 REARRANGING, ADDING = 200, 400
+DEPTHWISE, LANES = 4, 16  # the cost of a depthwise tap, and the outputs that fill a vector
+LEAST_WORK, MOST_COLUMNS = 1 << 15, 1 << 26  # multiply-adds, and elements of the product
 LEAST_WEIGHT, MOST_TERMS = 1 << 17, 16  # elements, and terms along one axis
 
 
-def beats_rearranging(grad: Value, kernel: Value, window: Window, lengths: Shape) -> bool:
-    if window.volume == 1 or not is_static(*grad.shape, *lengths) or kernel.numel < LEAST_WEIGHT:
+def is_cheapest(grad: Value, kernel: Value, window: Window, groups: int, lengths: Shape) -> bool:
+    """The other forms rearrange the weight, and multiply all its taps for each result, even over padding."""
+    if Trait.CONVOLUTION_BY_PRODUCTS not in grad.builder.capabilities.traits:
         return False
-    batch, channels, *counts = map(int, grad.shape)
-    by_results = batch * int(numel(lengths)) / int(numel(window.stride)) + REARRANGING
-    is_short = max(map(min, counts, window.size)) <= MOST_TERMS
-    return is_short and 0 < batch * int(numel(counts)) * (1 + ADDING / channels) < by_results
+    if window.volume == 1 or not is_static(*grad.shape, *kernel.shape, *lengths):
+        return False
+    (batch, channels, *counts), outputs = map(int, grad.shape), int(kernel.shape[1])
+    pixels, inputs, phases = batch * math.prod(counts), channels // groups, math.prod(window.stride)
+    by_results = batch * int(numel(lengths)) / phases
+    if groups > 1:
+        by_results *= DEPTHWISE if inputs == 1 else max(LANES / (outputs * phases), 1)
+    elif kernel.numel >= LEAST_WEIGHT and (window.size, phases) != (
+        (3, 3),
+        1,
+    ):  # Winograd's reads it as it lies
+        by_results += REARRANGING
+    columns, terms = pixels * groups * outputs * window.volume, max(map(min, counts, window.size))
+    fits = columns * inputs >= LEAST_WORK and columns <= MOST_COLUMNS and terms <= MOST_TERMS
+    return fits and pixels * (1 + ADDING / inputs) < by_results
 
 
-def by_columns(grad: Value, kernel: Value, window: Window, lengths: Shape) -> Value:
-    """For one group. Each pixel of `grad` gives a whole window, and windows that overlap are added."""
-    pixels, (inputs, outputs, *_), rank = channels_last(grad), kernel.shape, window.rank
-    rows = hlo.reshape(pixels, (numel(pixels.shape[:-1]), inputs))
-    columns = matrix_product(rows, hlo.reshape(kernel, (inputs, outputs * window.volume)))
-    by_tap = hlo.transpose(hlo.reshape(columns, (rows.shape[0], outputs, window.volume)), (0, 2, 1))
-    x = hlo.reshape(hlo.materialize(by_tap, moved=True), (*pixels.shape[:-1], *window.size, outputs))
+def by_columns(grad: Value, kernel: Value, window: Window, groups: int, lengths: Shape) -> Value:
+    """Each pixel of `grad` gives a whole window, and windows that overlap are added."""
+    pixels, rank = channels_last(grad), window.rank
+    count, inputs, outputs = numel(pixels.shape[:-1]), kernel.shape[0] // groups, kernel.shape[1]
+    rows = hlo.transpose(hlo.reshape(pixels, (count, groups, inputs)), (1, 0, 2))
+    columns = stacked_product(rows, hlo.reshape(kernel, (groups, inputs, outputs * window.volume)))
+    by_tap = hlo.transpose(hlo.reshape(columns, (groups, count, outputs, window.volume)), (1, 3, 0, 2))
+    shape = (*pixels.shape[:-1], *window.size, groups * outputs)
+    x = hlo.reshape(hlo.materialize(by_tap, moved=True), shape)
     for axis in range(rank):
         steps = window.stride[axis], window.dilation[axis]
         x = _overlap_add(x, (1 + axis, 1 + rank), steps, window.before[axis], int(lengths[axis]))

@@ -7,7 +7,7 @@ import math
 import operator
 
 from torch_disc.lowering import anchors, hlo
-from torch_disc.lowering.forms.convolution import direct, patches
+from torch_disc.lowering.forms.convolution import columns, direct, patches
 from torch_disc.lowering.forms.convolution.phases import by_phases
 from torch_disc.lowering.forms.products import as_factor
 from torch_disc.lowering.forms.windows import Window
@@ -83,6 +83,8 @@ def correlate(x: Value, kernel: Value, window: Window, groups: int) -> Value:
 
 def input_gradient(grad: Value, kernel: Value, window: Window, groups: int, lengths: Shape) -> Value:
     """Also a transposed convolution. `window` is that of the convolution that gave `grad` its shape."""
+    if columns.is_cheapest(grad, kernel, window, groups, lengths):
+        return columns.by_columns(grad, kernel, window, groups, lengths)
     ones = (1,) * window.rank
     before = tuple(span - 1 - before for span, before in zip(window.spans, window.before, strict=True))
     back = Window(window.size, ones, before, window.dilation, lengths)

@@ -11,7 +11,6 @@ from torch_disc.kernel_ir import cost
 from torch_disc.kernel_ir.stages import MOST_NARROW_TAPS, Arithmetic
 from torch_disc.lowering import hlo
 from torch_disc.lowering.anchors import Convolve, ConvolveBack, ConvolveForKernel
-from torch_disc.lowering.forms.convolution import columns
 from torch_disc.lowering.forms.convolution.direct import (
     FEW_CHANNELS,
     channels_first,
@@ -191,8 +190,6 @@ def _input_gradient(grad: Value, kernel: Value, window: Window, back: Window, gr
     swapped, is_strided = swap_channels(kernel, groups), any(step > 1 for step in window.stride)
     if not is_strided and (tile := _winograd_tile(grad, swapped.shape, back, groups)):
         return channels_first(winograd.correlate(_images(grad), swapped, back, tile, is_flipped=True))
-    if groups == 1 and columns.beats_rearranging(grad, kernel, window, back.counts):
-        return columns.by_columns(grad, kernel, window, back.counts)
     if is_strided and not _is_depthwise(swapped.shape, groups) and all(step == 1 for step in window.dilation):
         return by_phases(_correlate, grad, swapped, window, groups, back.counts)
     mirrored = hlo.reverse(swapped, range(2, kernel.rank))

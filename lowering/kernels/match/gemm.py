@@ -9,6 +9,7 @@ from torch_disc.kernel_ir import cost
 from torch_disc.kernel_ir.accesses import Extent
 from torch_disc.kernel_ir.stages import GEMV_ROWS, Arithmetic, Gemm
 from torch_disc.lowering import hlo
+from torch_disc.lowering.forms.products import LEAST_K, LEAST_OUTER_SIDE
 from torch_disc.lowering.hlo.record import Operation
 from torch_disc.lowering.ir.shapes import is_static
 from torch_disc.lowering.kernels.block import Block
@@ -18,7 +19,6 @@ from torch_disc.lowering.kernels.groups import Group
 from torch_disc.lowering.kernels.terms import Terms
 
 MOST_WEIGHTS = 4
-LEAST_K, LEAST_OUTER_SIDE = 4, 256  # a shallower product must be large both ways, as a weight's gradient is
 # Threads share a product by blocks of its result. One this small has too few, so its K is split.
 LONGEST_SIDE, LEAST_PART, MOST_PARTS = 128, 4096, 16
 

@@ -53,3 +53,15 @@ def test_info_names_the_first_minor_that_is_not_positive():
 )
 def test_an_indefinite_matrix_raises():
     assert_same_error(lambda a: linalg.cholesky(a), (positive_definite(),), (-positive_definite(),))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_cross_products_gather_nothing(lowered, dynamic):
+    x, y = torch.randn(7, 3, 9), torch.randn(1, 3, 9)
+    assert_gradients_lowered(lambda x, y: torch.linalg.cross(x, y, dim=1), x, y, dynamic=dynamic)
+    assert "gather" not in lowered[0].stablehlo
+
+
+def test_a_vector_crossed_with_itself_is_exactly_zero():
+    x = torch.randn(1000, 3)
+    assert not assert_lowered(torch.linalg.cross, x, x.clone()).any()

@@ -69,3 +69,23 @@ def test_padding_reaches_no_short_sum(lowered, dtype):
     torch._dynamo.mark_static(x, [1, 2])
     assert_padded(lambda x: (x @ x.mT).amax(0), x, rtol=0, atol=0)
     assert "dot_general" not in lowered[-1].stablehlo
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("check", [assert_lowered, assert_padded])
+@pytest.mark.parametrize(
+    "shapes", [[(-1,), (-1,)], [(3, -1), (-1,)], [(-1,), (-1, 3)], [(1, -1), (-1, 1)]], ids=str
+)
+def test_a_few_long_sums_are_reductions(lowered, shapes, check, dtype):
+    x, y = (torch.randint(-2, 3, [70_001 if n < 0 else n for n in shape]).to(dtype) for shape in shapes)
+    check(torch.matmul, x, y, rtol=torch.finfo(dtype).eps, atol=0)
+    assert "dot_general" not in lowered[-1].stablehlo
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(70_001,), (70_001,)], [(3, 70_001), (70_001,)], *SHALLOW.values()], ids=str
+)
+def test_an_infinity_times_a_masks_zero_is_nan(shapes):
+    x, mask = torch.ones(shapes[0]), torch.zeros(shapes[1], dtype=torch.bool)
+    x.view(-1)[1] = torch.inf
+    assert assert_lowered(lambda x, mask: x @ mask.float(), x, mask).isnan().any()

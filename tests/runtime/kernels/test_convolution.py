@@ -258,3 +258,25 @@ def test_few_pixels_are_transposed_by_one_product(seed):
     x = with_specials(torch.randn(2, 400, *lengths), rng)
     program = assert_kernels(HOST, function, x, torch.randn(400, 200, *size), calls={"Gemm"})
     assert not any(each.stage.window for each in stages_of(program, Gemm))
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "groups"),
+    [
+        ((4, 1, 30, 300), (100, 1, 4, 300), 1),
+        ((4, 8, 64, 50), (16, 1, 64, 1), 8),
+        ((3, 6, 40, 9), (40, 3, 40, 2), 2),
+    ],
+    ids=["words", "electrodes", "groups"],
+)
+def test_the_gradient_under_a_window_as_long_as_an_axis(shape, weight, groups):
+    x, weight = torch.randn(shape), torch.randn(weight)
+
+    def function(grad, x, weight):
+        geometry = [1, 1], [0, 0], [1, 1], False, [0, 0], groups
+        return aten.convolution_backward(grad, x, weight, None, *geometry, [True, False, False])[0]
+
+    grad = torch.randn_like(F.conv2d(x, weight, groups=groups))
+    program = assert_kernels(HOST, function, grad, x, weight, calls=set())
+    assert not any(each.stage.window for each in stages_of(program, Gemm))
+    assert "stablehlo.convolution" not in program.stablehlo
