@@ -20,6 +20,8 @@ class Trait(enum.StrEnum):
     BFLOAT16_DOT = enum.auto()
     # It multiplies every half type as it is, and accumulates in float32.
     HALF_PRODUCTS = enum.auto()
+    # Its products are slow on many short sums, and on a few long ones.
+    SLOW_THIN_PRODUCTS = enum.auto()
     # With open sizes, it takes only matrices and stacks of them.
     MATRIX_DOTS = enum.auto()
     # Matrix products beat its own convolution.

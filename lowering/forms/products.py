@@ -7,16 +7,18 @@ import math
 
 import torch
 
+from torch_disc.kernel_ir import cost
 from torch_disc.lowering import hlo
+from torch_disc.lowering.forms import ieee
 from torch_disc.lowering.hlo.builder import Value
 from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.shapes import Dim, numel
 from torch_disc.traits import Trait
 
 LEAST_K, LEAST_OUTER_SIDE = 4, 256  # a shallower product repays a kernel only if it is large both ways
-THIN_SIDE, LEAST_SHALLOW_RESULT = 8, 1 << 16
+THIN_DEPTH, THIN_SIDE, LEAST_SHALLOW_RESULT = 6, 8, 1 << 16
 LEAST_LONG_SUM = 1 << 16
-LEAST_STACK, DEEPEST_TINY, LARGEST_TINY = 256, 32, 512  # the last in multiply-adds
+LEAST_STACK, DEEPEST_TINY = 256, 32
 
 
 def matrix_product(x: Value, y: Value) -> Value:
@@ -43,15 +45,16 @@ def is_shallow(x: Value, y: Value) -> bool:
     A library or a kernel would spend its time on starting each, and on vectors that are mostly empty.
     """
     b, k = x.builder, x.shape[-1]
-    if Trait.SCALAR_KERNELS not in b.capabilities.traits or b.is_unbounded(*x.shape, *y.shape):
+    if Trait.SLOW_THIN_PRODUCTS not in b.capabilities.traits or b.is_unbounded(*x.shape, *y.shape):
         return False
     if not (x.dtype.is_floating_point and isinstance(k, int) and 0 < k <= DEEPEST_TINY):
         return False
     *stack, _, n = map(int, b.stored_shape(y.shape))
     batch, m = math.prod(stack), int(numel(b.stored_shape(x.shape[len(stack) : -1])))
-    is_thin = (k <= THIN_SIDE and min(m, n) <= THIN_SIDE) or (k < LEAST_K and min(m, n) < LEAST_OUTER_SIDE)
+    is_thin = (k <= THIN_DEPTH and min(m, n) <= THIN_SIDE) or (k < LEAST_K and min(m, n) < LEAST_OUTER_SIDE)
     if batch >= LEAST_STACK:
-        return m * n > 0 and (is_thin or m * n * k <= LARGEST_TINY)
+        work = m * n * k // 2 if x.dtype == torch.float64 else cost.gemm(1, m, n, k)  # float64 has no kernel
+        return m * n > 0 and (is_thin or work < cost.LEAST_GEMM_PER_BATCH)
     return is_thin and batch * m * n >= LEAST_SHALLOW_RESULT
 
 
@@ -60,7 +63,8 @@ def sum_of_outer_products(x: Value, y: Value) -> Value:
     x, y = (hlo.stored(each).to(opmath(each.dtype)) for each in (x, y))  # each element is read many times
     steps = range(int(x.shape[-1]))
     terms = (hlo.slice(x, x.rank - 1, step, 1) * hlo.slice(y, y.rank - 2, step, 1) for step in steps)
-    return functools.reduce(hlo.add, terms)
+    total = functools.reduce(hlo.add, terms)
+    return ieee.add(total, hlo.full_like(total, 0))  # eager's sums start from 0, and so are never -0
 
 
 def stacked_product(x: Value, y: Value) -> Value:
@@ -71,7 +75,7 @@ def stacked_product(x: Value, y: Value) -> Value:
 def are_long_sums(x: Value, count: Dim) -> bool:
     """Whether `count` sums along the last axis of `x` are too few for a product, and better reduced."""
     b = x.builder
-    if Trait.FUSES_SHORT_REDUCTIONS not in b.capabilities.traits or b.is_unbounded(x.shape[-1], count):
+    if Trait.SLOW_THIN_PRODUCTS not in b.capabilities.traits or b.is_unbounded(x.shape[-1], count):
         return False
     is_few = 0 < b.stored(count) <= THIN_SIDE
     return bool(x.dtype.is_floating_point and is_few and b.stored(x.shape[-1]) >= LEAST_LONG_SUM)

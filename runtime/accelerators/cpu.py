@@ -47,6 +47,7 @@ XLA_TRAITS = frozenset(
         Trait.FUSES_SHORT_REDUCTIONS,
         Trait.BFLOAT16_DOT,
         Trait.SCALAR_KERNELS,
+        Trait.SLOW_THIN_PRODUCTS,
         Trait.SCALAR_TRIGONOMETRY,
         Trait.WIDENS_BFLOAT16,
         Trait.CONVOLUTION_BY_PRODUCTS,

@@ -7,7 +7,6 @@ size. That takes up to five times as long as eager's kernel, and its gradient's 
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Sequence
 from unittest import mock
 
@@ -140,8 +139,10 @@ def _taps(places: torch.Tensor, old: int, taps: int) -> tuple[list[torch.Tensor]
 def _nearest(x: torch.Tensor, sizes: Sequence[int], scales: Scales, exact: bool = False) -> torch.Tensor:
     """A whole factor repeats each pixel, so its gradient is a sum and no scatter."""
     factors = [_factor(*axis) for axis in zip(x.shape[2:], sizes, scales, strict=True)]
-    grows = statically_known_true(math.prod(sizes) >= math.prod(x.shape[2:]))
-    if not _is_ours(x) or (None in factors and not grows):  # one gather then reads least
+    # Any other factor gathers, by axes only where each axis then saves the next one some scalar reads.
+    grows = all(statically_known_true(new >= old) for old, new in zip(x.shape[2:], sizes, strict=True))
+    is_by_axes = grows and suggest_memory_format(x) == torch.contiguous_format
+    if not _is_ours(x) or (None in factors and not is_by_axes):
         return _nearest_by_gathering(x, sizes, scales, exact)
     if None in factors:
         result = x

@@ -1,4 +1,4 @@
-"""A transposed convolution of few pixels: one product that reads the weight as it lies, then col2im."""
+"""A transposed convolution as one product that reads the weight as it lies, then col2im."""
 
 from __future__ import annotations
 
@@ -29,12 +29,10 @@ def is_cheapest(grad: Value, kernel: Value, window: Window, groups: int, lengths
     (batch, channels, *counts), outputs = map(int, grad.shape), int(kernel.shape[1])
     pixels, inputs, phases = batch * math.prod(counts), channels // groups, math.prod(window.stride)
     by_results = batch * int(numel(lengths)) / phases
+    may_be_winograd = window.size == (3, 3) and phases == 1  # which reads the weight as it lies
     if groups > 1:
         by_results *= DEPTHWISE if inputs == 1 else max(LANES / (outputs * phases), 1)
-    elif kernel.numel >= LEAST_WEIGHT and (window.size, phases) != (
-        (3, 3),
-        1,
-    ):  # Winograd's reads it as it lies
+    elif kernel.numel >= LEAST_WEIGHT and not may_be_winograd:
         by_results += REARRANGING
     columns, terms = pixels * groups * outputs * window.volume, max(map(min, counts, window.size))
     fits = columns * inputs >= LEAST_WORK and columns <= MOST_COLUMNS and terms <= MOST_TERMS

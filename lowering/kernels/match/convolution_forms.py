@@ -146,7 +146,12 @@ def _has_few_outputs(x: Value, kernel_shape: Shape, window: Window, groups: int)
     is_few = (
         2 * kernel_shape[0] <= x.builder.blocking.lanes and depth >= LEAST_SHIFTED_DEPTH * kernel_shape[0]
     )
-    return is_plain and is_few and 1 < window.size[-1] <= min(MOST_SHIFTS, window.counts[-1] // 2)
+    return (
+        is_plain
+        and is_few
+        and 1 < window.size[-1] <= MOST_SHIFTS
+        and 2 * window.spans[-1] <= window.counts[-1]
+    )
 
 
 def _by_shifted_sums(x: Value, kernel: Value, window: Window) -> Value:
@@ -156,7 +161,7 @@ def _by_shifted_sums(x: Value, kernel: Value, window: Window) -> Value:
     counts = (*window.counts[:-1], window.counts[-1] + window.spans[-1] - 1)
     sums = _correlate(x, stacked, dataclasses.replace(window, size=(*window.size[:-1], 1), counts=counts), 1)
     shifted = (hlo.slice(sums, last, tap * window.dilation[-1], window.counts[-1]) for tap in range(taps))
-    return functools.reduce(hlo.add, (hlo.slice(x, 1, i * outputs, outputs) for i, x in enumerate(shifted)))
+    return functools.reduce(hlo.add, (hlo.slice(y, 1, i * outputs, outputs) for i, y in enumerate(shifted)))
 
 
 def _correlate(x: Value, kernel: Value, window: Window, groups: int, spread: Spread = None) -> Value:

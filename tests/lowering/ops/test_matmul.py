@@ -89,3 +89,8 @@ def test_an_infinity_times_a_masks_zero_is_nan(shapes):
     x, mask = torch.ones(shapes[0]), torch.zeros(shapes[1], dtype=torch.bool)
     x.view(-1)[1] = torch.inf
     assert assert_lowered(lambda x, mask: x @ mask.float(), x, mask).isnan().any()
+
+
+@pytest.mark.parametrize("shapes", SHALLOW.values(), ids=SHALLOW)
+def test_a_sum_of_negative_zeros_is_positive(shapes):
+    assert not assert_lowered(torch.matmul, torch.zeros(shapes[0]), -torch.ones(shapes[1])).signbit().any()

@@ -129,3 +129,9 @@ def test_an_export_resizes_as_eager_does(tmp_path):
     got = torch_disc.load(tmp_path / "resize.disc")(x)
     assert_same(got[0], resize(x)[0])
     assert got[1, 0, 0].isinf().sum() == 4
+
+
+@pytest.mark.parametrize(("size", "gathers"), [((23, 31), 2), ((3, 131), 1)])
+def test_nearest_goes_by_axes_only_if_each_grows(lowered, size, gathers):
+    assert_gradients_lowered(lambda x: F.interpolate(x, size), torch.randn(2, 3, 10, 12))
+    assert lowered[0].stablehlo.count('"stablehlo.gather"') == gathers
