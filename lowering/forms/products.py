@@ -79,3 +79,9 @@ def are_long_sums(x: Value, count: Dim) -> bool:
         return False
     is_few = 0 < b.stored(count) <= THIN_SIDE
     return bool(x.dtype.is_floating_point and is_few and b.stored(x.shape[-1]) >= LEAST_LONG_SUM)
+
+
+def long_sums(x: Value, y: Value) -> Value:
+    """Of the products along both last axes. Half types give float32."""
+    x, y = (each.to(opmath(each.dtype)) for each in (x, y))
+    return hlo.sum(ieee.multiply(x, y), [x.rank - 1])

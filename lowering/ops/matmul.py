@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from torch_disc.lowering import hlo
-from torch_disc.lowering.forms import ieee
 from torch_disc.lowering.forms.products import (
     are_long_sums,
     is_shallow,
+    long_sums,
     matrix_product,
     sum_of_outer_products,
     widened_dot,
@@ -16,7 +16,6 @@ from torch_disc.lowering.forms.products import (
 from torch_disc.lowering.forms.repeats import repeated_matrix
 from torch_disc.lowering.forms.rounding import rounded
 from torch_disc.lowering.hlo.builder import Reshaped, Value
-from torch_disc.lowering.ir.dtypes import opmath
 from torch_disc.lowering.ir.graph import TensorType
 from torch_disc.lowering.ir.shapes import Dim, Scalar, is_static, numel
 from torch_disc.lowering.registry import lowers
@@ -53,8 +52,7 @@ def mm(x: Value, y: Value, *, out: TensorType | None = None) -> Value:
     if is_shallow(rows, y):
         return hlo.reshape(sum_of_outer_products(rows, y), shape)
     if 1 in shape and are_long_sums(x, numel(shape)):
-        x, y = (each.to(opmath(each.dtype)) for each in (x, hlo.transpose(y, (1, 0))))
-        return hlo.reshape(hlo.sum(ieee.multiply(x, y), [1]), shape)
+        return hlo.reshape(long_sums(x, hlo.transpose(y, (1, 0))), shape)
     # XLA multiplies a matrix and a vector in the result's type, where a term could overflow or be rounded.
     is_of_matrices = not x.builder.is_unbounded(*shape) and 1 not in x.builder.stored_shape(shape)
     if (
@@ -82,11 +80,11 @@ def bmm(x: Value, y: Value) -> Value:
     # A compiler stores a product's operands, so it would write out a matrix that is repeated over the batch.
     b, (batch, rows, _), columns = x.builder, x.shape, y.shape[2]
     if (shared := repeated_matrix(y)) is not None:
-        if is_shallow(x, shared):
-            return sum_of_outer_products(x, shared)
-        return matrix_product(*_factors(x, shared, batch * rows, columns))
+        y = shared
     if is_shallow(x, y):
         return sum_of_outer_products(x, y)
+    if shared is not None:
+        return matrix_product(*_factors(x, shared, batch * rows, columns))
     is_larger = b.is_unbounded(x.shape[1], y.shape[2]) or b.stored(x.shape[1]) > b.stored(y.shape[2])
     if is_larger and (shared := repeated_matrix(x)) is not None:
         shared, y = _factors(shared, y, rows, batch * columns)
@@ -102,5 +100,5 @@ def baddbmm(bias: Value, x: Value, y: Value, *, beta: Scalar, alpha: Scalar) -> 
 @lowers(aten.mv.default, aten.dot.default, widen=True)
 def mv(x: Value, y: Value) -> Value:
     if are_long_sums(x, numel(x.shape[:-1])):
-        return hlo.sum(ieee.multiply(x, y), [x.rank - 1])
+        return long_sums(x, y)
     return hlo.dot(x, y, ([x.rank - 1], [0]))

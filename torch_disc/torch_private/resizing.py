@@ -139,21 +139,27 @@ def _taps(places: torch.Tensor, old: int, taps: int) -> tuple[list[torch.Tensor]
 def _nearest(x: torch.Tensor, sizes: Sequence[int], scales: Scales, exact: bool = False) -> torch.Tensor:
     """A whole factor repeats each pixel, so its gradient is a sum and no scatter."""
     factors = [_factor(*axis) for axis in zip(x.shape[2:], sizes, scales, strict=True)]
-    # Any other factor gathers, by axes only where each axis then saves the next one some scalar reads.
-    grows = all(statically_known_true(new >= old) for old, new in zip(x.shape[2:], sizes, strict=True))
-    is_by_axes = grows and suggest_memory_format(x) == torch.contiguous_format
-    if not _is_ours(x) or (None in factors and not is_by_axes):
+    if not _is_ours(x):
         return _nearest_by_gathering(x, sizes, scales, exact)
     if None in factors:
-        result = x
-        indices = decompositions._compute_upsample_nearest_indices(x, sizes, scales, exact)
-        for axis in reversed(range(2, x.dim())):
-            result = _take(result, axis, indices[axis - 2].flatten())
-        return _like(result, x)
+        return _nearest_by_any_factor(x, sizes, scales, exact)
     single = x[(slice(None), slice(None), *[slice(None), None] * len(sizes))]
     repeated = single.expand(-1, -1, *(n for factor in factors for n in (-1, factor or 1)))
     result = repeated.reshape(*x.shape[:2], *sizes)
     return result.clone(memory_format=suggest_memory_format(x))
+
+
+def _nearest_by_any_factor(
+    x: torch.Tensor, sizes: Sequence[int], scales: Scales, exact: bool
+) -> torch.Tensor:
+    """One axis at a time, if each grows: all but the first then copy whole rows."""
+    grows = all(statically_known_true(new >= old) for old, new in zip(x.shape[2:], sizes, strict=True))
+    if not grows or suggest_memory_format(x) != torch.contiguous_format:
+        return _nearest_by_gathering(x, sizes, scales, exact)
+    result, indices = x, decompositions._compute_upsample_nearest_indices(x, sizes, scales, exact)
+    for axis in reversed(range(2, x.dim())):
+        result = _take(result, axis, indices[axis - 2].flatten())
+    return _like(result, x)
 
 
 def _factor(old: int, new: int, scale: float | None) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+from torch_disc.kernel_ir import cost
 from torch_disc.lowering import hlo
 from torch_disc.lowering.forms.convolution.direct import channels_first, channels_last
 from torch_disc.lowering.forms.products import stacked_product
@@ -15,7 +16,7 @@ from torch_disc.traits import Trait
 
 # In multiply-adds, for one element: of the weight, which the other forms rearrange, and of the product.
 REARRANGING, ADDING = 200, 400
-DEPTHWISE, LANES = 4, 16  # the cost of a depthwise tap, and the outputs that fill a vector
+LANES = 16  # outputs that fill a vector
 LEAST_WORK, MOST_COLUMNS = 1 << 15, 1 << 26  # multiply-adds, and elements of the product
 LEAST_WEIGHT, MOST_TERMS = 1 << 17, 16  # elements, and terms along one axis
 
@@ -31,7 +32,7 @@ def is_cheapest(grad: Value, kernel: Value, window: Window, groups: int, lengths
     by_results = batch * int(numel(lengths)) / phases
     may_be_winograd = window.size == (3, 3) and phases == 1  # which reads the weight as it lies
     if groups > 1:
-        by_results *= DEPTHWISE if inputs == 1 else max(LANES / (outputs * phases), 1)
+        by_results *= cost.TAP if inputs == 1 else max(LANES / (outputs * phases), 1)
     elif kernel.numel >= LEAST_WEIGHT and not may_be_winograd:
         by_results += REARRANGING
     columns, terms = pixels * groups * outputs * window.volume, max(map(min, counts, window.size))

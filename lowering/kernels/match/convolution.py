@@ -113,10 +113,12 @@ def match_depthwise(block: Block, op: Operation) -> None:
 
 def _by_channel(call: Call, weight: Tensor) -> Factor | None:
     """A large depthwise weight, if it lies as ATen has it. XLA would transpose it element by element."""
+    if weight.numel < LEAST_PACKED_DEPTHWISE:
+        return None
     taps, inputs, channels = weight.shape
     terms, move = Terms(), Move.transposition(weight.shape, (2, 1, 0))
     number = terms.of(weight, (1, channels, inputs * taps), (move,))
-    if number is None or terms.copies or weight.numel < LEAST_PACKED_DEPTHWISE:
+    if number is None or terms.copies:
         return None
     return Factor(terms.described(call, [number], has_fixed_rows=True)[0], True, inputs * taps)
 
